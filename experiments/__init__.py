@@ -1,0 +1,1 @@
+"""The two papers' experiments, each an absl binary: `python -m experiments.<name>`."""

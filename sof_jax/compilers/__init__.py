@@ -1,0 +1,1 @@
+"""From formulas and circuit files to plain tables. Host code: nothing here imports JAX."""

@@ -1,0 +1,1 @@
+"""Compiled constraints: pytrees whose methods are pure functions of arrays."""

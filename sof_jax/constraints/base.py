@@ -1,0 +1,129 @@
+"""The interface of a discrete constraint, and all that follows from its few primitives."""
+
+from __future__ import annotations
+
+import abc
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+from jax.typing import ArrayLike
+
+from sof_jax.constraints import weights as slots
+from sof_jax.logic.variables import NO_VALUE, Variables
+
+MAX_LISTED_MODELS = 4096
+
+
+class Listing(NamedTuple):
+    """Every model once, among rows of padding."""
+
+    assignments: Array  # [..., rows, variables]
+    is_model: Array  # [..., rows]
+
+
+class Constraint(abc.ABC):
+    """A set of models over discrete variables, or a batch of such sets.
+
+    Methods take log-weights `[..., slots]` (see `constraints.weights`), whose batch axes broadcast
+    against `batch_shape`. An example with no model of nonzero weight gets -inf with a zero
+    gradient, and assignments of `NO_VALUE`.
+    """
+
+    variables: Variables
+
+    @property
+    @abc.abstractmethod
+    def batch_shape(self) -> tuple[int, ...]:
+        """The axes along which the constraint differs from one example to the next."""
+
+    @abc.abstractmethod
+    def log_mass(self, log_probs: Array) -> Array:
+        """The log-probability of the models, for weights that sum to one in each variable."""
+
+    @abc.abstractmethod
+    def best_model(self, weights: Array) -> Array:
+        """The model of greatest weight: `[..., variables]`."""
+
+    @abc.abstractmethod
+    def sample_model(self, key: Array, weights: Array) -> Array:
+        """One model for each example, drawn in proportion to its weight."""
+
+    @abc.abstractmethod
+    def count_models(self, allowed: np.ndarray) -> np.ndarray:
+        """On the host, how many models take only `allowed` `[..., slots]`, as Python ints."""
+
+    @property
+    def present(self) -> Array | None:
+        """A mask `[..., variables]` that is false on padding, or `None` if there is none.
+
+        Padding is no part of a model: its weights never matter, and its value is `NO_VALUE`.
+        """
+        return None
+
+    def listing(self) -> Listing | None:
+        """The models, if they are known to be few enough to list."""
+        return None
+
+    def log_partition(self, weights: Array) -> Array:
+        """`A(w)`: the log of the total weight of the models."""
+        if self.present is not None:
+            present = slots.spread(self.variables, self.present)
+            weights = jnp.where(*jnp.broadcast_arrays(present, weights), 0)
+        log_probs, totals = slots.normalize(self.variables, weights)
+        if self.present is not None:
+            totals = jnp.where(*jnp.broadcast_arrays(self.present, totals), 0)
+        total = jnp.add(*jnp.broadcast_arrays(self.log_mass(log_probs), totals.sum(-1)))
+        return jnp.where(total == -jnp.inf, -jnp.inf, total)
+
+    def moments(self, weights: Array) -> tuple[Array, Array]:
+        """`A(w)` and its gradient, which is the probability of each slot."""
+        total, pullback = jax.vjp(self.log_partition, self.broadcast(weights))
+        return total, pullback(jnp.ones_like(total))[0]
+
+    def uniform_moments(self) -> tuple[Array, Array]:
+        """`moments` at zero weights: the log of the count, and the uniform marginals."""
+        return self.moments(jnp.zeros(self.variables.num_slots))
+
+    def broadcast(self, weights: Array) -> Array:
+        """`weights` with one row for each example."""
+        batch_shape = jnp.broadcast_shapes(self.batch_shape, weights.shape[:-1])
+        return jnp.broadcast_to(weights, (*batch_shape, weights.shape[-1]))
+
+    @property
+    def count(self) -> Any:
+        """The exact number of models, on the host: an int, or an array of them for a batch."""
+        return self.count_models(np.ones(self.variables.num_slots, bool))[()]
+
+    @property
+    def satisfiable(self) -> Array:
+        """Which examples have a model."""
+        return self.uniform_moments()[0] > -jnp.inf
+
+    def contains(self, assignments: ArrayLike) -> Array:
+        """Which assignments `[..., variables]` are models."""
+        taken = slots.indicators(self.variables, assignments)
+        return self.log_partition(jnp.where(taken, 0.0, -jnp.inf)) > -jnp.inf
+
+    def clamp(self, assignments: ArrayLike, known: ArrayLike) -> Constraint:
+        """Per-example constraints over the same variables, fixed to `assignments` where `known`."""
+        from sof_jax.constraints import evidence
+
+        return evidence.clamp(self, assignments, known)
+
+    def given(self, observed: Mapping[str, ArrayLike]) -> Constraint:
+        """Per-example constraints over the variables that `observed` does not name.
+
+        Each value is `[..., *shape]` for its variable or array, written as in an assignment.
+        """
+        from sof_jax.constraints import evidence
+
+        return evidence.given(self, observed)
+
+
+def or_no_value(found: Array, assignments: Array) -> Array:
+    """`assignments` in the examples where a model was `found`, and `NO_VALUE` in the others."""
+    return jnp.where(found[..., None], assignments, NO_VALUE)

@@ -1,0 +1,153 @@
+"""Log-weights `[..., slots]`: one for each value of each variable, as `Variables.slots` orders them.
+
+Unlike a logit, a weight can rule out either value of a Boolean, and weights add without
+meeting `inf - inf`. They lie in `[-inf, inf)`.
+"""
+
+import functools
+from collections.abc import Callable
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+from jax.typing import ArrayLike
+
+from sof_jax.logic.variables import NO_VALUE, Variables
+
+
+def as_float(x: ArrayLike) -> Array:
+    """`x` in float32, or in float64 if it is already."""
+    x = jnp.asarray(x)
+    return x if x.dtype == jnp.float64 else x.astype(jnp.float32)
+
+
+def log_sigmoids(logits: Array) -> tuple[Array, Array]:
+    """`log(1 - p)` and `log(p)`. `where` stands for `abs` and `max`, whose Hessians fail at 0."""
+    positive = logits > 0
+    excess = jnp.log1p(jnp.exp(jnp.where(positive, -logits, logits)))
+    return jnp.where(positive, -logits, 0) - excess, jnp.where(positive, 0, logits) - excess
+
+
+def log_normalize(x: Array, axis: int = -1) -> tuple[Array, Array]:
+    """`log_softmax` and `logsumexp`, with their limits and finite gradients at infinite inputs."""
+    top = jax.lax.stop_gradient(x).max(axis, keepdims=True)
+    infinite = jnp.isinf(top)
+    shifted = jnp.where(infinite, jnp.where(x == top, 0, -jnp.inf), x - jnp.where(infinite, 0, top))
+    excess = jnp.log(jnp.exp(shifted).sum(axis, keepdims=True))
+    return shifted - excess, (top + excess).squeeze(axis)
+
+
+def logsumexp(x: Array, axis: int = -1) -> Array:
+    return log_normalize(x, axis)[1]
+
+
+def log_probs(variables: Variables, logits: ArrayLike) -> Array:
+    """The weights of independent outputs: a sigmoid for each Boolean, a softmax for the rest."""
+    logits = as_float(logits)
+    variables.check_width(logits.shape, variables.num_logits, "logits")
+    layout = _layout(variables)
+    skipped = variables.num_booleans
+    booleans = log_sigmoids(take(logits, layout.true_slots - skipped))
+    others = [log_normalize(take(logits, table - skipped))[0] for table in layout.tables]
+    return _join_slots(layout, booleans, others)
+
+
+def normalize(variables: Variables, weights: Array) -> tuple[Array, Array]:
+    """Weights that sum to one in each variable, and the log-totals `[..., variables]` removed."""
+    layout = _layout(variables)
+    false, true = weights[..., : variables.num_booleans], take(weights, layout.true_slots)
+    impossible = (false == -jnp.inf) & (true == -jnp.inf)
+    logits = jnp.where(impossible, 0, true - false)
+    booleans = log_sigmoids(logits)
+    totals = jnp.where(logits > 0, true - booleans[1], false - booleans[0])
+    others = [log_normalize(take(weights, table)) for table in layout.tables]
+    return (
+        _join_slots(layout, booleans, [normalized for normalized, _ in others]),
+        _join_variables(layout, [totals, *(total for _, total in others)]),
+    )
+
+
+def per_variable(reduce: Callable[..., Array], variables: Variables, slots: Array) -> Array:
+    """Reduces each variable's slots with `reduce(array, axis=...)`: `[..., variables]`."""
+    layout = _layout(variables)
+    pairs = jnp.stack([slots[..., : variables.num_booleans], take(slots, layout.true_slots)])
+    others = [reduce(take(slots, table), axis=-1) for table in layout.tables]
+    return _join_variables(layout, [reduce(pairs, axis=0), *others])
+
+
+def spread(variables: Variables, values: Array) -> Array:
+    """Repeats each variable's entry over its slots: `[..., variables]` to `[..., slots]`."""
+    return take(values, _layout(variables).owners)
+
+
+def indicators(variables: Variables, assignments: ArrayLike) -> Array:
+    """The slots that the assignments take, as a Boolean `[..., slots]`."""
+    assignments = jnp.asarray(assignments)
+    variables.check_width(assignments.shape, len(variables), "values")
+    taken = spread(variables, assignments)
+    return taken == jnp.broadcast_to(_layout(variables).values, taken.shape)
+
+
+def score(variables: Variables, weights: Array, assignments: ArrayLike) -> Array:
+    """The total weight of assignments. `NO_VALUE` adds nothing; any other stray value, -inf."""
+    taken = indicators(variables, assignments)
+    known = per_variable(jnp.any, variables, taken) | (jnp.asarray(assignments) == NO_VALUE)
+    total = jnp.where(*jnp.broadcast_arrays(taken, weights), 0).sum(-1)
+    return jnp.where(known.all(-1), total, -jnp.inf)
+
+
+def choose(variables: Variables, scores: Array) -> Array:
+    """The assignment of each variable's highest-scoring value; of equals, the first."""
+    indices = per_variable(jnp.argmax, variables, scores).astype(jnp.int32)
+    return indices + jnp.broadcast_to(variables.lows, indices.shape)
+
+
+def take(x: Array, index: np.ndarray) -> Array:
+    """`x[..., index]` for a fixed index: a slice where it can be, which is faster to run."""
+    flat = index.ravel()
+    start = int(flat[0]) if flat.size else 0
+    if np.array_equal(flat, np.arange(start, start + flat.size)):
+        return x[..., start : start + flat.size].reshape(*x.shape[:-1], *index.shape)
+    return x.at[..., index].get(mode="promise_in_bounds")
+
+
+class _Layout(NamedTuple):
+    """The variables in groups: first the Booleans, then one group for each domain size."""
+
+    true_slots: np.ndarray  # [booleans]
+    tables: list[np.ndarray]  # [variables, size]: the slots of each later group
+    slot_order: np.ndarray  # From the groups' slots, end to end, back to slot order.
+    variable_order: np.ndarray  # The same for variables.
+    owners: np.ndarray  # [slots]: each slot's variable
+    values: np.ndarray  # [slots]: each slot's value, as in an assignment
+
+
+@functools.lru_cache(maxsize=128)
+def _layout(variables: Variables) -> _Layout:
+    if variables.is_real:
+        raise ValueError(f"{variables} are real, so they take a density such as `sof.Normal`.")
+    sizes = np.where(variables.is_boolean, 0, variables.sizes)
+    groups = [np.flatnonzero(sizes == size) for size in np.union1d([0], sizes)]
+    pairs, *tables = (np.array([variables.slots[i] for i in group], int) for group in groups)
+    pairs = pairs.reshape(-1, 2)
+    grouped_slots = np.concatenate([pairs.T.ravel(), *(table.ravel() for table in tables)])
+    by_slot = np.argsort([slot for slots in variables.slots for slot in slots])
+    return _Layout(
+        true_slots=pairs[:, 1],
+        tables=tables,
+        slot_order=np.argsort(grouped_slots),
+        variable_order=np.argsort(np.concatenate(groups)),
+        owners=np.repeat(np.arange(len(variables)), variables.sizes)[by_slot],
+        values=np.array([v for each in variables.domains for v in each.values], np.int32)[by_slot],
+    )
+
+
+def _join_slots(layout: _Layout, booleans: tuple[Array, Array], others: list[Array]) -> Array:
+    flat = [jax.lax.collapse(group, -2) for group in others]
+    return take(jnp.concatenate([*booleans, *flat], axis=-1), layout.slot_order)
+
+
+def _join_variables(layout: _Layout, groups: list[Array]) -> Array:
+    return take(jnp.concatenate(groups, axis=-1), layout.variable_order)

@@ -1,0 +1,1 @@
+"""Variables, formulas and the rule language. Host code: nothing here imports JAX."""

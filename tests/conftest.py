@@ -1,0 +1,37 @@
+"""Settings for all tests, and the fixtures that find outside data."""
+
+import os
+from pathlib import Path
+
+import hypothesis
+import pytest
+
+# Compiling dominates the tests' time. Subprocesses inherit these settings.
+os.environ["XLA_FLAGS"] = " ".join(
+    [
+        os.environ.get("XLA_FLAGS", ""),
+        "--xla_force_host_platform_device_count=8",
+        "--xla_backend_optimization_level=0",
+    ]
+)
+
+hypothesis.settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
+hypothesis.settings.load_profile("seeded")
+
+
+def _folder(variable):
+    if not os.environ.get(variable):
+        pytest.skip(f"needs outside files: set {variable} to their folder")
+    return Path(os.environ[variable])
+
+
+@pytest.fixture(scope="session")
+def data_dir():
+    """The public data sets, one folder each, in their publishers' formats."""
+    return _folder("SOF_DATA_DIR")
+
+
+@pytest.fixture(scope="session")
+def circuits_dir():
+    """Constraint files that other people wrote, with their counts in COUNTS.tsv."""
+    return _folder("SOF_CIRCUITS_DIR")
