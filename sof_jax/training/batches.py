@@ -1,0 +1,85 @@
+"""Streams of batches. Each depends only on the seed and the step, so runs resume anywhere."""
+
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+Stream = Callable[[int], Any]
+"""From a step, counted from 0, to its batch: a pytree of arrays with their rows first."""
+
+
+class Batch(NamedTuple):
+    """Rows of the data. An epoch's last batch is filled up with repeats, of weight 0."""
+
+    rows: Any  # The data's pytree, with leaves [size, ...].
+    weights: Any  # [size]
+
+    def mean(self, values: Array) -> Array:
+        """The weighted mean of `values` `[size, ...]` over the rows."""
+        weights = jnp.expand_dims(self.weights, range(1, values.ndim))
+        return (weights * values).sum(0) / self.weights.sum()
+
+
+def shuffled(data: Any, size: int, seed: int = 0) -> Stream:
+    """Batches that visit every row of `data` once in each `ceil(rows / size)` steps.
+
+    `data` is a pytree of arrays `[rows, ...]`. It stays on the host.
+
+    >>> stream = shuffled({"x": np.arange(5)}, size=3)
+    >>> stream(1).rows["x"].shape, stream(1).weights
+    ((3,), array([1., 1., 0.], dtype=float32))
+    """
+    return bucketed([data], size, seed)
+
+
+def bucketed(buckets: Sequence[Any], size: int, seed: int = 0) -> Stream:
+    """Like `shuffled`, for data in groups of different shapes, such as sentences by length.
+
+    Each batch comes from one bucket, so the step is compiled once for each. An epoch takes
+    `sum(ceil(rows / size))` steps, and visits the buckets' batches in a random order.
+    """
+    if size < 1:
+        raise ValueError(f"A batch needs at least one row, got a size of {size}.")
+    flattened = [jax.tree.flatten(jax.tree.map(np.asarray, bucket)) for bucket in buckets]
+    counts = [_count_rows(leaves) for leaves, _ in flattened]
+    steps_per_epoch = sum(-(-count // size) for count in counts)
+    if not steps_per_epoch:
+        raise ValueError("The data has no rows to make batches from.")
+
+    @functools.lru_cache(maxsize=1)
+    def plan(epoch: int) -> list[tuple[int, np.ndarray, np.ndarray]]:
+        random = np.random.default_rng([seed, epoch])
+        planned = []
+        for bucket, count in enumerate(counts):
+            places = np.arange(count + -count % size).reshape(-1, size)
+            indices = random.permutation(count)[places % max(count, 1)]
+            weights = (places < count).astype(np.float32)
+            planned += [(bucket, *each) for each in zip(indices, weights, strict=True)]
+        if len(buckets) > 1:
+            random.shuffle(planned)
+        return planned
+
+    def stream(step: int) -> Batch:
+        epoch, place = divmod(step, steps_per_epoch)
+        bucket, indices, weights = plan(epoch)[place]
+        leaves, structure = flattened[bucket]
+        return Batch(structure.unflatten([leaf.take(indices, 0) for leaf in leaves]), weights)
+
+    return stream
+
+
+def paired(*streams: Stream) -> Stream:
+    """One batch from each stream at every step, such as a labelled and an unlabelled one."""
+    return lambda step: tuple(stream(step) for stream in streams)
+
+
+def _count_rows(leaves: Sequence[np.ndarray]) -> int:
+    shapes = [leaf.shape for leaf in leaves]
+    if len({shape[:1] for shape in shapes}) != 1 or not shapes[0]:
+        raise ValueError(f"The data's arrays must share their first axis, got shapes {shapes}.")
+    return shapes[0][0]
