@@ -1,0 +1,285 @@
+"""One try at building a sentential decision diagram (SDD), under one vtree, with PySDD.
+
+A variable of k values is spelled in log2(k) bits that share a subtree of the vtree, and the spare
+codes all mean its last value. So no rule is needed to keep the codes valid, and any part of the
+diagram that lies inside that subtree is just a set of values.
+"""
+
+from __future__ import annotations
+
+import bisect
+import functools
+import heapq
+import os
+import tempfile
+from collections import defaultdict
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
+
+from pysdd import sdd
+
+from sof_jax.compilers import nnf, vtree
+from sof_jax.compilers.translation import Gates, Node, Part, Subtotal
+from sof_jax.logic import algebra
+from sof_jax.logic.formula import Formula, Term
+from sof_jax.logic.rules import Rules
+
+_CALL_COST = 3  # A call from Python takes about as long as making this many elements.
+
+
+class Problem(NamedTuple):
+    """Formulas that must all hold, each with its variables, over the domains of `rules`."""
+
+    rules: Rules
+    formulas: list[Formula]
+    scopes: list[list[str]]
+
+
+class _OverBudget(Exception):
+    pass
+
+
+class Diagram(Gates):
+    """Conjoins the formulas from the vtree's leaves up, in as many sittings as it takes."""
+
+    def __init__(self, problem: Problem, tree: vtree.Vtree) -> None:
+        super().__init__(problem.rules.domains)
+        self._variables = problem.rules.variables
+        self._names = vtree.leaves(tree)
+        self._rank = {name: rank for rank, name in enumerate(self._names)}
+        self._bits: dict[str, range] = {}
+        self._manager = self._make_manager(tree)
+        self.true, self.false = self._manager.true(), self._manager.false()
+        self._sets: dict[tuple[str, frozenset[int]], Node] = {}
+        self._work, self._budget, self._collect_at = 0, 0.0, 1 << 20
+
+        # Gap `g` is the vtree node between the leaves `g` and `g + 1`.
+        self._depths: list[int] = []
+        self._steps: list[tuple[int, int]] = []
+        self._lay_out(tree, 0, 0)
+        self._formulas = defaultdict(list)
+        last_use: dict[str, tuple[int, int]] = {}
+        for formula, scope in zip(problem.formulas, problem.scopes, strict=True):
+            ranks = [self._rank[name] for name in scope]
+            self._formulas[self._ancestor(min(ranks), max(ranks))].append(formula)
+            for name in filter(problem.rules.hidden.index.__contains__, scope):
+                low, high = last_use.get(name, (ranks[0], ranks[0]))
+                last_use[name] = min(low, *ranks), max(high, *ranks)
+        self._forgotten = defaultdict(list)
+        for name, ends in last_use.items():
+            self._forgotten[self._ancestor(*ends)] += self._bits[name]
+        self._steps.reverse()
+        self._results: list[Node] = []
+        self._pending: list[tuple[int, int, Node]] = []
+
+    @property
+    def work(self) -> int:
+        """A measure of the time spent so far that is the same in every run."""
+        return self._work + self._manager.size()
+
+    @property
+    def root(self) -> Node:
+        return self._results[-1]
+
+    def advance(self, budget: float) -> bool:
+        """Works until it is done, or `work` passes `budget`. Tells whether it is done."""
+        self._budget = budget
+        try:
+            while self._steps:
+                self._finish(*self._steps[-1])
+                self._steps.pop()
+                if self.root == self.false:
+                    self._steps.clear()
+        except _OverBudget:
+            return False
+        return True
+
+    def _finish(self, place: int, num_children: int) -> None:
+        """Conjoins all that belongs at a vtree node, smallest first. It can be cut off anywhere."""
+        pending, formulas = self._pending, self._formulas[place]
+        while formulas:
+            self._push(self.translate(formulas[-1]))
+            formulas.pop()
+        if num_children:
+            self._push(self.conjoin(self._results[-2:]))
+            del self._results[-2:]
+            self._steps[-1] = place, 0
+        while len(pending) > 1:
+            self.spend(1)
+            self._push(heapq.heappop(pending)[-1] & heapq.heappop(pending)[-1])
+            self._collect()
+        result = pending.pop()[-1] if pending else self.true
+        for bit in self._forgotten.pop(place, ()):
+            result = self._manager.exists(bit, result)
+        self._results.append(result)
+
+    def _push(self, node: Node) -> None:
+        self._work += 1
+        is_alone = not (self._pending or self._formulas[self._steps[-1][0]])
+        heapq.heappush(self._pending, (0 if is_alone else node.size(), self._work, node))
+
+    def _collect(self) -> None:
+        if (size := self._manager.size()) > self._collect_at:
+            self._manager.garbage_collect()
+            self._work += size - self._manager.size()
+            self._collect_at = max(self._collect_at, 4 * self._manager.size())
+
+    def spend(self, steps: int) -> None:
+        if self.work + _CALL_COST * steps > self._budget:
+            raise _OverBudget
+        self._work += _CALL_COST * steps
+
+    def negate(self, node: Node) -> Node:
+        return ~node
+
+    def conjoin(self, nodes: Sequence[Node]) -> Node:
+        return self._fold(self._manager.conjoin, nodes) if nodes else self.true
+
+    def disjoin(self, nodes: Sequence[Node]) -> Node:
+        return self._fold(self._manager.disjoin, nodes) if nodes else self.false
+
+    def _fold(self, apply: Callable[[Node, Node], Node], nodes: Sequence[Node]) -> Node:
+        if len(nodes) == 1:
+            return nodes[0]
+        middle = len(nodes) // 2
+        left, right = self._fold(apply, nodes[:middle]), self._fold(apply, nodes[middle:])
+        self.spend(1)
+        return apply(left, right)
+
+    def among(self, variable: str, values: frozenset[int]) -> Node:
+        if (variable, values) not in self._sets:
+            domain, bits = self.domains[variable], self._bits[variable]
+            codes = sorted(value - domain.low for value in values)
+            codes += range(domain.size, 1 << len(bits)) if codes[-1] == domain.size - 1 else ()
+            self._sets[variable, values] = self._any_code(codes, bits, 0)
+        return self._sets[variable, values]
+
+    def _any_code(self, codes: list[int], bits: range, start: int) -> Node:
+        if len(codes) in (0, 1 << len(bits)):
+            return self.true if codes else self.false
+        middle = start + (1 << len(bits) - 1)
+        cut, bit = bisect.bisect_left(codes, middle), self._manager.literal(bits[0])
+        low = self._any_code(codes[:cut], bits[1:], start)
+        return (~bit & low) | (bit & self._any_code(codes[cut:], bits[1:], middle))
+
+    def arrange(self, addends: list[tuple[Term, Part]]) -> Part:
+        """Groups the addends as the vtree groups their variables."""
+        ranks = [min(map(self._rank.__getitem__, algebra.scope(t)), default=0) for t, _ in addends]
+        stack: list[tuple[float, Part]] = []  # Each part, with the depth of the gap on its left.
+        previous = None
+        for rank, (_, part) in sorted(zip(ranks, addends, strict=True), key=lambda each: each[0]):
+            depth = -1 if previous is None else min(self._depths[previous:rank], default=1e9)
+            _join_deeper(stack, depth)
+            stack.append((depth, part))
+            previous = rank
+        _join_deeper(stack, -1)
+        return stack[0][1]
+
+    def _lay_out(self, tree: vtree.Vtree, depth: int, first: int) -> int:
+        """Lists the nodes from the leaves up, by their in-order place. Returns the next rank."""
+        if not isinstance(tree, tuple):
+            self._steps.append((2 * first, 0))
+            return first + 1
+        middle = self._lay_out(tree[0], depth + 1, first)
+        self._depths.append(depth)
+        end = self._lay_out(tree[1], depth + 1, middle)
+        self._steps.append((2 * middle - 1, 2))
+        return end
+
+    def _ancestor(self, low: int, high: int) -> int:
+        """The place of the lowest node above the leaves `low` to `high`."""
+        gaps = self._depths[low:high]
+        return 2 * (low + gaps.index(min(gaps))) + 1 if gaps else 2 * low
+
+    def _make_manager(self, tree: vtree.Vtree) -> sdd.SddManager:
+        end = 1
+        for name in self._names:
+            width = max(1, (self.domains[name].size - 1).bit_length())
+            self._bits[name], end = range(end, end + width), end + width
+        lines: list[str] = []
+
+        def write(node: vtree.Vtree) -> int:
+            if isinstance(node, str):
+                return write(vtree.linear(self._bits[node]))
+            if isinstance(node, tuple):
+                left, right = write(node[0]), write(node[1])
+                lines.append(f"I {len(lines)} {left} {right}\n")
+            else:
+                lines.append(f"L {len(lines)} {node}\n")
+            return len(lines) - 1
+
+        write(tree)
+        with tempfile.NamedTemporaryFile("w") as file:  # PySDD takes a vtree in no other way.
+            file.write(f"vtree {len(lines)}\n{''.join(lines)}")
+            file.flush()
+            return sdd.SddManager.from_vtree(sdd.Vtree.from_file(os.fsencode(file.name)))
+
+    @property
+    def can_minimize(self) -> bool:
+        """A search for a better vtree would part the bits of a variable."""
+        return all(len(bits) == 1 for bits in self._bits.values())
+
+    def minimize(self) -> None:
+        """One pass of PySDD's vtree search, bounded by sizes and not by the clock."""
+        manager = self._manager
+        self._sets.clear()
+        manager.set_vtree_search_convergence_threshold(100)
+        for kind in ("search", "fragment", "operation", "apply"):
+            getattr(manager, f"set_vtree_{kind}_time_limit")(1_000_000)
+        manager.minimize_limited()
+
+    def export(self, builder: nnf.NnfBuilder) -> int:
+        """Adds the finished diagram to a circuit, and returns its root there."""
+        owners = [name for name in self._names for _ in self._bits[name]]  # Of bits 1, 2, ...
+        index, has_codes = self._variables.index, not self.can_minimize
+
+        @functools.cache
+        def codes(node: Node, bits: range) -> int:
+            """The codes that satisfy a function of one variable's bits, as a bit mask."""
+            everything = (1 << (1 << len(bits))) - 1
+            if node.is_decision():
+                return sum(codes(p, bits) & codes(s, bits) for p, s in node.elements())
+            if not node.is_literal():
+                return everything * bool(node.is_true())
+            unset = everything // ((1 << (1 << bits[-1] - abs(node.literal))) + 1)
+            return unset if node.literal < 0 else everything - unset
+
+        @functools.cache
+        def any_value(variable: int, mask: int, start: int, size: int) -> int:
+            """Halves a set of values again and again, so that sets share their common parts."""
+            if not mask or size == 1:
+                return builder.leaf(variable, start) if mask else nnf.FALSE
+            half = size // 2
+            low = any_value(variable, mask & (1 << half) - 1, start, half)
+            return builder.disjoin(
+                [low, any_value(variable, mask >> half, start + half, size - half)]
+            )
+
+        known = {self.false.id: nnf.FALSE, self.true.id: nnf.TRUE}
+
+        def convert(node: Node) -> int:
+            if (result := known.get(node.id)) is not None:
+                return result
+            name = owners[abs(node.literal) - 1] if node.is_literal() else None
+            if has_codes and name is None:
+                gap = node.vtree().position() // 2
+                name = owners[gap] if owners[gap] == owners[gap + 1] else None
+            if name is None:
+                subs = [(prime, convert(sub)) for prime, sub in node.elements()]
+                result = builder.disjoin(
+                    [builder.conjoin([convert(p), sub]) for p, sub in subs if sub != nnf.FALSE]
+                )
+            else:
+                size = self.domains[name].size
+                mask = codes(node, self._bits[name]) & (1 << size) - 1
+                result = any_value(index[name], mask, 0, size)
+            known[node.id] = result
+            return result
+
+        return convert(self.root)
+
+
+def _join_deeper(stack: list[tuple[float, Part]], depth: float) -> None:
+    while len(stack) > 1 and stack[-1][0] >= depth:
+        (_, right), (gap, left) = stack.pop(), stack.pop()
+        stack.append((gap, Subtotal(left, right)))

@@ -1,0 +1,149 @@
+"""Rules as clauses for a SAT solver, and what the solver can tell about them."""
+
+from __future__ import annotations
+
+import functools
+import itertools
+from collections.abc import Iterable, Mapping, Sequence
+
+from pysat.solvers import Solver
+
+from sof_jax.compilers import translation
+from sof_jax.compilers.translation import Gates, Part, Subtotal
+from sof_jax.logic import algebra
+from sof_jax.logic import formula as f
+from sof_jax.logic.formula import Formula, Term
+from sof_jax.logic.rules import Rules
+from sof_jax.logic.variables import Domain
+
+SOLVER = "glucose4"
+_CONFLICTS = 20_000  # The patience for a question that need not be answered.
+
+
+class Cnf(Gates):
+    """A Tseitin encoding. A node is a literal, and each value of a variable has one."""
+
+    true, false = 1, -1
+
+    def __init__(self, domains: Mapping[str, Domain]) -> None:
+        super().__init__(domains)
+        self.clauses: list[list[int]] = [[self.true]]
+        self.fresh = itertools.count(2).__next__
+        self.literals: dict[str, list[int]] = {}
+        self._gates: dict[tuple[int, ...], int] = {}
+
+    def values_of(self, variable: str) -> list[int]:
+        """A literal for each value of the variable. Exactly one of them holds."""
+        if variable not in self.literals:
+            if (size := self.domains[variable].size) == 2:
+                self.literals[variable] = [-(literal := self.fresh()), literal]
+            else:
+                self.literals[variable] = literals = [self.fresh() for _ in range(size)]
+                self.clauses += [literals, *self._at_most_one(literals)]
+        return self.literals[variable]
+
+    def require(self, formulas: Iterable[Formula], unless: Sequence[int] = ()) -> None:
+        """Adds clauses that make the formulas hold, or else one of the literals `unless`."""
+        for formula in translation.conjuncts(formulas):
+            match formula:
+                case f.Or(operands):
+                    clauses = [[self.translate(each) for each in operands]]
+                case f.Count(operands, low, 1):
+                    literals = [self.translate(each) for each in operands]
+                    clauses = [literals] * low + self._at_most_one(literals)
+                case _:
+                    clauses = [[self.translate(formula)]]
+            self.clauses += [[*clause, *unless] for clause in clauses]
+
+    def _at_most_one(self, literals: list[int]) -> list[list[int]]:
+        if len(literals) <= 16:
+            return [[-a, -b] for a, b in itertools.combinations(literals, 2)]
+        groups = [literals[start : start + 4] for start in range(0, len(literals), 4)]
+        clauses = [clause for group in groups for clause in self._at_most_one(group)]
+        return clauses + self._at_most_one([self.disjoin(group) for group in groups])
+
+    def among(self, variable: str, values: frozenset[int]) -> int:
+        literals, low = self.values_of(variable), self.domains[variable].low
+        return self.disjoin([literals[value - low] for value in values])
+
+    def negate(self, node: int) -> int:
+        return -node
+
+    def conjoin(self, nodes: Sequence[int]) -> int:
+        inputs = tuple(sorted({*nodes} - {self.true}))
+        if self.false in inputs:
+            return self.false
+        if len(inputs) < 2:
+            return inputs[0] if inputs else self.true
+        if inputs not in self._gates:
+            self._gates[inputs] = gate = self.fresh()
+            self.clauses += [[gate, *(-each for each in inputs)], *([-gate, e] for e in inputs)]
+        return self._gates[inputs]
+
+    def disjoin(self, nodes: Sequence[int]) -> int:
+        return nodes[0] if len(nodes) == 1 else -self.conjoin([-node for node in nodes])
+
+    def arrange(self, addends: list[tuple[Term, Part]]) -> Part:
+        parts = [part for _, part in addends]
+        if all(isinstance(part.values, range) for part in parts):
+            return algebra.fold(Subtotal, parts)
+        return functools.reduce(lambda rest, part: Subtotal(part, rest), reversed(parts))
+
+
+def forced_values(rules: Rules, formulas: list[Formula]) -> dict[str, int]:
+    """Variables that have one value in every model. It may miss some on hard rules.
+
+    Raises:
+        ValueError: The formulas, which are those of `rules`, have no model.
+    """
+    cnf = Cnf(rules.domains)
+    cnf.require(formulas)
+    with Solver(name=SOLVER, bootstrap_with=cnf.clauses) as solver:
+        if (found := _solve(solver, [])) is False:
+            raise conflict(rules)
+        model = set(solver.get_model()) if found else set()
+        candidates = {
+            literal: (name, rules.domains[name].low + index)
+            for name, literals in cnf.literals.items()
+            for index, literal in enumerate(literals)
+            if literal in model
+        }
+        forced = []
+        while candidates and solver.accum_stats()["propagations"] < 200 * _CONFLICTS:
+            literal, assignment = candidates.popitem()
+            solver.set_phases([-each for each in candidates])
+            if found := _solve(solver, [-literal]):
+                model = set(solver.get_model())
+                candidates = {each: value for each, value in candidates.items() if each in model}
+            elif found is False:
+                forced.append(assignment)
+                solver.add_clause([literal])
+    return dict(forced)
+
+
+def conflict(rules: Rules) -> ValueError:
+    """The error for rules that have no model. It names a set of them that none can be left from."""
+    cnf = Cnf(rules.domains)
+    names = {cnf.fresh(): rule.name for rule in rules.rules}
+    for selector, rule in zip(names, rules.rules, strict=True):
+        cnf.require(rule.instances, unless=[-selector])
+    with Solver(name=SOLVER, bootstrap_with=cnf.clauses) as solver:
+        needed, untried = list[int](), list(names)
+        if _solve(solver, untried) is False:
+            untried = sorted(solver.get_core())
+        while untried and solver.accum_stats()["conflicts"] < 5 * _CONFLICTS and len(needed) < 200:
+            selector = untried.pop()
+            if _solve(solver, needed + untried) is False:
+                untried = sorted(set(solver.get_core()).intersection(untried))
+            else:
+                needed.append(selector)
+    core = [names[selector] for selector in sorted(needed + untried)]
+    listed = "".join(f"\n  {name[:200]}" for name in core[:20])
+    more = f"\n  and {len(core) - 20:,} more" if len(core) > 20 else ""
+    cure = "This rule can never hold" if len(core) == 1 else "These conflict; drop or weaken one"
+    return ValueError(f"The rules are unsatisfiable: they have no model. {cure}:{listed}{more}")
+
+
+def _solve(solver: Solver, assumptions: list[int]) -> bool | None:
+    solver.conf_budget(_CONFLICTS)
+    return solver.solve_limited(assumptions)

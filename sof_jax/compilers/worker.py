@@ -1,0 +1,191 @@
+"""Runs solvers in a reused process, as they cannot be interrupted and may exit on low memory.
+
+The caller starts this file by its path: `python -m` would import JAX through the package, and
+`multiprocessing` would rerun the user's script. The new process forks. Its child does the work,
+while it waits for the caller's end of a pipe to close, however the caller dies, and then kills
+the child.
+"""
+
+import atexit
+import contextlib
+import os
+import pickle
+import resource
+import signal
+import subprocess
+import sys
+import threading
+import time
+import traceback
+import types
+from collections.abc import Callable
+from multiprocessing.connection import Connection, Pipe
+from pathlib import Path
+from typing import Any, TypeVar
+
+T = TypeVar("T")
+
+MEMORY_LIMIT = min(16 << 30, os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") // 2)
+SECONDS_BETWEEN_REPORTS = 10
+_WAY_ON = "train with soft logic (`sof.violations`, `sof.primal_dual`), which compiles nothing"
+
+
+def run(function: Callable[..., T], *args: Any, time_limit: float) -> T:
+    """`function(*args)` in a worker process. Each concurrent caller has a worker of its own.
+
+    Args:
+        function: A module-level function that needs no JAX. What it raises is raised here.
+        *args: Its arguments, which travel as pickles, as does the result.
+        time_limit: Seconds, or `math.inf`.
+
+    Raises:
+        TimeoutError: The time limit passed.
+        MemoryError: The worker passed `MEMORY_LIMIT` or died.
+    """
+    if not time_limit > 0:
+        raise ValueError(f"time_limit must be a positive number of seconds, got {time_limit}.")
+    request = pickle.dumps((function, args), pickle.HIGHEST_PROTOCOL)
+    worker = _take_worker()
+    start = time.monotonic()
+    try:
+        failed, result = worker.ask(request, time_limit)
+        if isinstance(result, MemoryError):
+            raise _out_of_memory()
+    except BaseException:
+        worker.stop()
+        raise
+    if time.monotonic() - start > SECONDS_BETWEEN_REPORTS:
+        worker.stop()  # It may be holding much memory, and a new one costs little by comparison.
+    else:
+        _idle.append(worker)
+    if failed:
+        raise result
+    return result
+
+
+def _out_of_memory() -> MemoryError:
+    return MemoryError(
+        f"The solver ran out of memory (its limit is {MEMORY_LIMIT / 2**30:.1f} GiB) or was "
+        f"killed. Simplify the rules, or {_WAY_ON}."
+    )
+
+
+class _Worker:
+    def __init__(self) -> None:
+        self.connection, remote = Pipe()
+        with remote:
+            self.process = subprocess.Popen(
+                [sys.executable, "-P", __file__, str(remote.fileno()), str(MEMORY_LIMIT)],
+                stdin=subprocess.PIPE,
+                stdout=subprocess.DEVNULL,
+                stderr=subprocess.DEVNULL,
+                pass_fds=[remote.fileno()],
+                start_new_session=True,  # Ctrl-C is for the caller to handle.
+                env={
+                    **os.environ,
+                    "PYTHONPATH": os.pathsep.join(map(os.path.abspath, sys.path)),
+                    "PYTHONHASHSEED": "0",
+                    "OPENBLAS_NUM_THREADS": "1",
+                },
+            )
+        _running.add(self)
+
+    def ask(self, request: bytes, time_limit: float) -> tuple[bool, Any]:
+        start = time.monotonic()
+        try:
+            self.connection.send_bytes(request)
+            while not self.connection.poll(
+                min(SECONDS_BETWEEN_REPORTS, start + time_limit - time.monotonic())
+            ):
+                elapsed = time.monotonic() - start
+                if elapsed >= time_limit:
+                    raise TimeoutError(
+                        f"The rules were not solved within {time_limit:g} s. Raise `time_limit`, "
+                        f"or {_WAY_ON}."
+                    )
+                print(f"sof: still solving, {elapsed:.0f} s of {time_limit:g} s", file=sys.stderr)
+            return self.connection.recv()
+        except (EOFError, ConnectionError):
+            raise _out_of_memory() from None
+
+    def disconnect(self) -> None:
+        _running.discard(self)
+        self.connection.close()
+        assert self.process.stdin
+        self.process.stdin.close()
+
+    def stop(self) -> None:
+        self.disconnect()
+        self.process.wait()
+
+
+_running: set[_Worker] = set()
+_idle: list[_Worker] = []
+
+
+def _take_worker() -> _Worker:
+    with contextlib.suppress(IndexError):
+        while (worker := _idle.pop()).connection.poll():  # An idle one speaks only by dying.
+            worker.stop()
+        return worker
+    return _Worker()
+
+
+@atexit.register
+def _stop_idle_workers() -> None:
+    while _idle:
+        _idle.pop().stop()
+
+
+def _disown_workers() -> None:
+    """A forked child must neither talk to its parent's workers nor keep them alive."""
+    _idle.clear()
+    for worker in list(_running):
+        worker.disconnect()
+        worker.process.poll()  # Finds that it is no child of ours, so no warning says it leaked.
+
+
+os.register_at_fork(after_in_child=_disown_workers)
+
+
+def _serve(connection: Connection) -> None:
+    while True:
+        request = connection.recv_bytes()
+        try:
+            function, args = pickle.loads(request)
+            reply = pickle.dumps((False, function(*args)), pickle.HIGHEST_PROTOCOL)
+        except Exception as error:
+            if not isinstance(error, ValueError | MemoryError):
+                error.add_note(f"In the worker process:\n{traceback.format_exc()}")
+            reply = pickle.dumps((True, error))
+        connection.send_bytes(reply)
+
+
+def _main(descriptor: int, memory_limit: int) -> None:
+    if child := os.fork():
+        os.close(descriptor)
+        sys.stdin.buffer.read()
+        os.kill(child, signal.SIGKILL)
+        os.waitpid(child, 0)
+        os._exit(0)
+
+    soft, hard = resource.getrlimit(resource.RLIMIT_AS)
+    if soft == resource.RLIM_INFINITY or soft > memory_limit:
+        with contextlib.suppress(ValueError):  # macOS has no such limit.
+            resource.setrlimit(resource.RLIMIT_AS, (memory_limit, hard))
+    resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
+
+    # An empty package stands in for `sof_jax`, whose `__init__` imports JAX.
+    package = sys.modules["sof_jax"] = types.ModuleType("sof_jax")
+    package.__path__ = [str(Path(__file__).parents[1])]
+
+    # Compilers recurse, in C and in Python, as deep as a circuit is.
+    sys.setrecursionlimit(1_000_000)
+    threading.stack_size(256 << 20)
+    thread = threading.Thread(target=_serve, args=(Connection(descriptor),))
+    thread.start()
+    thread.join()
+
+
+if __name__ == "__main__":
+    _main(*map(int, sys.argv[1:]))

@@ -1,0 +1,412 @@
+"""From syntax trees to `Rules`: declares variables, expands arrays and unrolls quantifiers."""
+
+from __future__ import annotations
+
+import functools
+import itertools
+import math
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from fractions import Fraction
+from typing import Any
+
+from sof_jax.logic import algebra, limits, syntax
+from sof_jax.logic import formula as f
+from sof_jax.logic.formula import Formula, Term
+from sof_jax.logic.operators import (
+    Array,
+    Enum,
+    Operand,
+    Operators,
+    as_formula,
+    as_integer,
+    as_term,
+    label_of,
+)
+from sof_jax.logic.rules import MIXED, Rule, Rules
+from sof_jax.logic.source import error_at
+from sof_jax.logic.syntax import Misplaced, Tree
+from sof_jax.logic.variables import (
+    BOOL,
+    REAL,
+    Declaration,
+    Domain,
+    Variables,
+    element_name,
+    unknown_name,
+)
+
+
+def ground(text: str, declarations: Sequence[Declaration] = ()) -> Rules:
+    """The rules of `text`, over `declarations` and then its own."""
+    limits.check(len(text), limits.MAX_FILE_BYTES, "characters")
+    text = text.replace("\r\n", "\n").replace("\r", "\n")
+    limits.check(text.count("\n"), limits.MAX_LINES, "lines of rules", "Join some with `forall`.")
+    grounder, rules = _Grounder(), []
+    for declaration in declarations:
+        grounder.declare(declaration, hidden=False)
+    for statement in syntax.statements(text):
+        grounder.words = statement.words
+        try:
+            instances = grounder.evaluate(statement.tree)
+        except Misplaced as fault:
+            raise error_at(text, statement.starts[fault.position], fault.message) from None
+        if statement.tree.data == "rule":
+            is_named = statement.tree.children[0] is not None
+            name = statement.words[0] if is_named else syntax.text_of(text, statement)
+            rules.append(Rule(name, instances))
+    return Rules(
+        Variables(tuple(grounder.visible)), tuple(rules), Variables(tuple(grounder.hidden))
+    )
+
+
+class _Grounder:
+    """Evaluates a syntax tree. The method `_x` takes the children of a node of the kind `x`."""
+
+    def __init__(self) -> None:
+        self.words: list[str] = []
+        self.visible: list[Declaration] = []
+        self.hidden: list[Declaration] = []
+        self.domains: dict[str, Domain] = {}
+        self.named: dict[str, Operand] = {}
+        self.shapes: dict[str, tuple[int, ...]] = {}
+        self.labels: set[str] = set()
+        self.bound: dict[str, Operand] = {}
+        self.num_logits = 0
+        self.operators = Operators(self.domains)
+
+    def evaluate(self, tree: Tree) -> Any:
+        self.operators.size += 1
+        try:
+            return getattr(self, "_" + tree.data)(*tree.children)
+        except ValueError as error:
+            raise Misplaced(syntax.first_position(tree), str(error)) from None
+
+    def formula(self, tree: Tree) -> Formula:
+        return self._converted(as_formula, tree)
+
+    def term(self, tree: Tree) -> Term:
+        return self._converted(as_term, tree)
+
+    def integer(self, tree: Tree, what: str) -> int:
+        return self._converted(as_integer, tree, what)
+
+    def _converted(self, convert: Any, tree: Tree, *args: str) -> Any:
+        try:
+            return convert(self.evaluate(tree), *args)
+        except ValueError as error:
+            raise Misplaced(syntax.first_position(tree), str(error)) from None
+
+    # Declarations
+
+    def declare(self, declaration: Declaration, hidden: bool) -> None:
+        name, domain, shape = declaration.name, declaration.domain, declaration.shape
+        if self.domains and self.operators.is_real != (domain == REAL):
+            raise ValueError(MIXED)
+        self.operators.is_real = domain == REAL
+        self.num_logits += math.prod(shape) * domain.width
+        limits.check(len(self.domains) + math.prod(shape), limits.MAX_VARIABLES, "variables")
+        limits.check(self.num_logits, limits.MAX_LOGITS, "logits")
+        names = declaration.names
+        if twice := [each for each in (name, *names) if each in self.named]:
+            raise ValueError(f"{twice[0]!r} is declared twice; give each variable its own name.")
+        for each in names:
+            self.domains[each] = domain
+            if domain.kind == "bool":
+                self.named[each] = f.Is(each, algebra.ONLY_TRUE)
+            else:
+                self.named[each] = Enum(each, domain) if domain.labels else f.Value(each)
+        if shape:
+            self.named[name] = Array(name, [self.named[each] for each in names])
+            self.shapes[name] = shape
+        self.labels.update(domain.labels)
+        (self.hidden if hidden else self.visible).append(declaration)
+
+    def _declaration(self, hidden: int | None, kind: int, *declared: Tree) -> None:
+        for item, values in zip(declared, _shared_domains(declared), strict=True):
+            name, shape, _ = item.children
+            sizes = tuple(self.integer(each, "A size") for each in shape.children) if shape else ()
+            try:
+                if min(sizes, default=1) < 1:
+                    raise ValueError(f"An array's sizes must be at least 1, got {list(sizes)}.")
+                domain = self._domain(self.words[kind], values)
+                self.declare(Declaration(self.words[name], domain, sizes), hidden is not None)
+            except ValueError as error:
+                raise Misplaced(name, str(error)) from None
+
+    def _domain(self, kind: str, values: Tree | None) -> Domain:
+        if kind in ("bool", "real"):
+            if values:
+                raise ValueError(f"A {kind} takes no range. Bound it with a rule, or use an int.")
+            return BOOL if kind == "bool" else REAL
+        if kind == "int":
+            if not values or values.data != "range":
+                raise ValueError("An int needs a range, as in `int n in 0..9`.")
+            low, high = (self.integer(end, "The end of a range") for end in values.children)
+            limits.check(high - low + 1, limits.MAX_DOMAIN, "values of one variable")
+            if low > high or max(-low, high) > limits.MAX_INTEGER:
+                raise ValueError(f"The range must run upwards, within ±{limits.MAX_INTEGER:,}.")
+            return Domain.integer(low, high)
+        if not values or values.data != "set" or not values.children:
+            raise ValueError("An enum needs its values, as in `enum size in {small, large}`.")
+        limits.check(len(values.children), limits.MAX_DOMAIN, "values of one variable")
+        labels = [self._label(each) for each in values.children]
+        label, times = Counter(labels).most_common(1)[0]
+        if times > 1:
+            raise ValueError(f"The value {label!r} is listed {times} times.")
+        return Domain.enum(labels)
+
+    def _label(self, tree: Tree) -> str:
+        if tree.data in ("name", "truth"):
+            return self.words[tree.children[0]]
+        if tree.data in ("number", "signed") and (label := label_of(self.evaluate(tree))):
+            return label
+        message = "A value that is not one plain word needs double quotes."
+        raise Misplaced(syntax.first_position(tree), message)
+
+    # Quantifiers
+
+    def _rule(self, name: int | None, body: Tree) -> tuple[Formula, ...]:
+        instances = self._instances(body)
+        self.operators.spend(0)
+        return tuple(instances) or (algebra.TRUE,)
+
+    def _instances(self, tree: Tree) -> list[Formula]:
+        """The formulas that must all hold: one for each pass through the leading `forall`s."""
+        if tree.data == "quantified" and self.words[tree.children[0]] == "forall":
+            _, binders, body = tree.children
+            if binders.children[-2].children[-1]:
+                return [
+                    each
+                    if guard is algebra.TRUE
+                    else algebra.disjoin([algebra.negate(guard), each])
+                    for guard, _ in self._bindings(binders)
+                    for each in self._instances(body)
+                ]
+        return [self.formula(tree)]
+
+    def _quantified(self, quantifier: int, binders: Tree, body: Tree) -> Formula:
+        is_forall = self.words[quantifier] == "forall"
+        cases = []
+        for guard, reals in self._bindings(binders):
+            holds = self.formula(body)
+            if is_forall and not reals:
+                cases.append(algebra.disjoin([algebra.negate(guard), holds]))
+                continue
+            case = algebra.conjoin([guard, algebra.negate(holds) if is_forall else holds])
+            for name in reversed(reals):
+                case = case if isinstance(case, f.Constant) else f.Exists(name, case)
+            cases.append(algebra.negate(case) if is_forall else case)
+        return algebra.conjoin(cases) if is_forall else algebra.disjoin(cases)
+
+    def _comprehension(self, body: Tree, binders: Tree) -> Array:
+        elements = []
+        for guard, reals in self._bindings(binders):
+            if reals or not isinstance(guard, f.Constant):
+                raise ValueError("`for` needs a range, and a `where` that mentions no variable.")
+            elements += self._arguments(body)
+        return Array("for", elements)
+
+    def _bindings(self, binders: Tree) -> Iterator[tuple[Formula, tuple[str, ...]]]:
+        """Binds each choice of values in turn, and yields its guard and its real variables."""
+        *names, where = binders.children
+        outer, self.bound = self.bound, dict(self.bound)
+        try:
+            limits.check(len(outer) + len(names), limits.MAX_NESTING, "nested quantifiers")
+            for reals in self._bind(list(zip(names, _shared_domains(names), strict=True)), ()):
+                guard = self.formula(where) if where else algebra.TRUE
+                if not isinstance(guard, f.Constant):
+                    yield guard, reals
+                elif guard.value:
+                    yield algebra.TRUE, reals
+        except ValueError as error:
+            raise Misplaced(syntax.first_position(binders), str(error)) from None
+        self.bound = outer
+
+    def _bind(self, binders: list[Any], reals: tuple[str, ...]) -> Iterator[tuple[str, ...]]:
+        if not binders:
+            yield reals
+            return
+        (binder, domain), *rest = binders
+        name = self.words[binder.children[0]]
+        if domain is None:
+            if not self.operators.is_real:
+                raise ValueError(f"{name!r} needs a range, as in `{name} in 0..9`. {MIXED}")
+            unique = f"{name}#{binder.children[0]}"  # No other variable has this name.
+            self.bound[name] = f.Value(unique)
+            yield from self._bind(rest, (*reals, unique))
+            return
+        values = self.evaluate(domain)
+        total = values.stop - values.start if isinstance(values, range) else len(values)
+        self.operators.spend(0, foreseen=total)
+        start = self.operators.size
+        for done, value in enumerate(values, 1):
+            self.bound[name] = algebra.number(value) if isinstance(value, int) else value
+            yield from self._bind(rest, reals)
+            self.operators.spend(1, (self.operators.size - start) * (total - done) // done)
+
+    def _range(self, low: Tree, high: Tree) -> range:
+        what = "The end of a range"
+        return range(self.integer(low, what), self.integer(high, what) + 1)
+
+    def _set(self, *members: Tree) -> list[Operand]:
+        return [self._operand(each, self.labels) for each in members]
+
+    # Connectives
+
+    def _iff(self, *operands: Tree) -> Formula:
+        return algebra.fold(algebra.iff, [self.formula(each) for each in operands])
+
+    def _implies(self, *operands: Tree) -> Formula:
+        *premises, conclusion = [self.formula(each) for each in operands]
+        return algebra.disjoin([*map(algebra.negate, premises), conclusion])
+
+    def _disjunction(self, *operands: Tree) -> Formula:
+        return algebra.disjoin([self.formula(each) for each in operands])
+
+    def _xor(self, *operands: Tree) -> Formula:
+        return algebra.fold(algebra.xor, [self.formula(each) for each in operands])
+
+    def _conjunction(self, *operands: Tree) -> Formula:
+        return algebra.conjoin([self.formula(each) for each in operands])
+
+    def _negation(self, operand: Tree) -> Formula:
+        return algebra.negate(self.formula(operand))
+
+    # Comparisons
+
+    def _comparison(self, *parts: Any) -> Formula:
+        links = []
+        for left, relation, right in zip(parts[::2], parts[1::2], parts[2::2], strict=False):
+            first = self._operand(left, self._labels_of(right))
+            if isinstance(first, Enum):
+                second = self._operand(right, first.domain.labels, is_label=True)
+            else:
+                second = self.evaluate(right)
+            links.append(self.operators.compare(self.words[relation], first, second))
+        self.operators.spend(0)
+        return algebra.conjoin(links)
+
+    def _member(self, subject: Tree, domain: Tree) -> Formula:
+        operand = self.evaluate(subject)
+        if domain.data == "range":
+            return self.operators.between(operand, *map(self.evaluate, domain.children))
+        labels = operand.domain.labels if isinstance(operand, Enum) else ()
+        values = [self._operand(each, labels, is_label=bool(labels)) for each in domain.children]
+        return self.operators.member(operand, values)
+
+    def _non_member(self, subject: Tree, domain: Tree) -> Formula:
+        return algebra.negate(self._member(subject, domain))
+
+    def _labels_of(self, tree: Tree) -> Sequence[str]:
+        """The labels of the enum that `tree` names, if it names one."""
+        if tree.data not in ("name", "element"):
+            return ()
+        operand = self.named.get(self.words[tree.children[0]])
+        operand = operand.elements[0] if isinstance(operand, Array) else operand
+        return operand.domain.labels if isinstance(operand, Enum) else ()
+
+    def _operand(self, tree: Tree, labels: Any, is_label: bool = False) -> Operand:
+        """Reads a word as one of `labels` before a variable. If `is_label`, an unknown one too."""
+        if tree.data == "name" and (word := self.words[tree.children[0]]) not in self.bound:
+            if word in labels or (is_label and word not in self.named):
+                return word
+        return self.evaluate(tree)
+
+    # Arithmetic
+
+    def _sum(self, first: Tree, *rest: Any) -> Term:
+        signed = map(self._signed, rest[::2], rest[1::2])
+        return algebra.add([self.term(first), *signed])
+
+    def _signed(self, sign: int, operand: Tree) -> Term:
+        term = self.term(operand)
+        return algebra.minus(term) if self.words[sign] == "-" else term
+
+    def _product(self, first: Tree, *rest: Any) -> Term:
+        factors = [self.term(first)]
+        for position, operand in zip(rest[::2], rest[1::2], strict=True):
+            if (operator := self.words[position]) == "*":
+                factors.append(self.term(operand))
+            else:
+                dividend = algebra.multiply(factors)
+                factors = [self.operators.divide(operator, dividend, self.term(operand))]
+        return algebra.multiply(factors)
+
+    def _power(self, base: Tree, exponent: Tree) -> Term:
+        return algebra.power(self.term(base), self.integer(exponent, "An exponent"))
+
+    # Atoms
+
+    def _number(self, position: int) -> Term:
+        return _read_number(self.words[position])
+
+    def _truth(self, position: int) -> Formula:
+        return f.Constant(self.words[position] == "true")
+
+    def _name(self, position: int) -> Operand:
+        name = self.words[position]
+        if (operand := self.bound.get(name) or self.named.get(name)) is not None:
+            return operand
+        if name in self.labels:
+            return name
+        declared = [each.name for each in (*self.visible, *self.hidden)]
+        hint = "" if declared else f" Declare it first, as in `bool {syntax.quote(name)}`."
+        raise ValueError(unknown_name(name, [*self.bound, *declared]) + hint)
+
+    def _element(self, position: int, *indices: Tree) -> Operand:
+        name = self.words[position]
+        chosen = [
+            self.evaluate(each)
+            if each.data in ("range", "everything")
+            else self.integer(each, "An index")
+            for each in indices
+        ]
+        if all(isinstance(each, int) for each in chosen):
+            if element := self.named.get(element_name(name, tuple(chosen))):
+                return element
+        array = self._name(position)
+        if not isinstance(array, Array) or name not in self.shapes:
+            raise ValueError(f"{name!r} is not an array, so it takes no index.")
+        shape = self.shapes[name]
+        if len(chosen) != len(shape):
+            raise ValueError(f"{name!r} has shape {list(shape)}: give one index for each axis.")
+        offsets = [0]
+        for index, size in zip(chosen, shape, strict=True):
+            span = [index] if isinstance(index, int) else range(size) if index is None else index
+            if stray := [end for end in (*span[:1], *span[-1:]) if not 0 <= end < size]:
+                raise ValueError(f"Index {stray[0]} is outside {name!r}, which has 0..{size - 1}.")
+            offsets = [offset * size + each for offset, each in itertools.product(offsets, span)]
+        self.operators.spend(len(offsets))
+        return Array(name, [array.elements[offset] for offset in offsets])
+
+    def _everything(self) -> None:
+        return None
+
+    def _call(self, position: int, arguments: Tree) -> Operand:
+        name, functions = self.words[position], self.operators.functions
+        if name not in functions:
+            raise ValueError(unknown_name(name, functions, "function"))
+        return functions[name](self.evaluate(arguments))
+
+    def _arguments(self, *arguments: Tree) -> list[Operand]:
+        operands = []
+        for operand in map(self.evaluate, arguments):
+            elements = operand.elements if isinstance(operand, Array) else [operand]
+            self.operators.spend(len(elements))
+            operands += elements
+        return operands
+
+
+def _shared_domains(items: Sequence[Tree]) -> list[Tree | None]:
+    """Each item's domain or, as in `i, j in 0..3`, that of the next item to have one."""
+    backwards = (item.children[-1] for item in reversed(items))
+    return list(itertools.accumulate(backwards, lambda later, own: own or later))[::-1]
+
+
+@functools.lru_cache(maxsize=4096)
+def _read_number(word: str) -> f.Number:
+    digits, _, exponent = word.lower().partition("e")
+    size = len(digits) + abs(float(exponent or 0))
+    limits.check(size, limits.MAX_DIGITS, "digits in a constant")
+    return algebra.number(Fraction(word))

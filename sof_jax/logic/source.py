@@ -1,0 +1,63 @@
+"""The text of users' files, and errors that point into it."""
+
+import contextlib
+import os
+import unicodedata
+from collections.abc import Iterator
+
+from sof_jax.logic import limits
+
+UNDECODABLE = "\N{REPLACEMENT CHARACTER}"
+NOT_UTF8 = "This is not UTF-8 text. Save the file as UTF-8."
+FilePath = str | os.PathLike[str]
+
+
+def read_text(path: FilePath) -> str:
+    """A file's text. Bytes that are not UTF-8 become `UNDECODABLE`, harmless in a comment."""
+    cure = "Split the file, or shorten its rules with `forall`."
+    limits.check(os.path.getsize(path), limits.MAX_FILE_BYTES, "bytes", cure)
+    with open(path, encoding="utf-8-sig", errors="replace") as file:
+        text = file.read(limits.MAX_FILE_BYTES + 1)  # A pipe or a device states no size.
+    limits.check(len(text), limits.MAX_FILE_BYTES, "bytes", cure)
+    return unicodedata.normalize("NFC", text)
+
+
+@contextlib.contextmanager
+def naming(path: FilePath) -> Iterator[None]:
+    """Puts the file's name ahead of any `ValueError`."""
+    try:
+        yield
+    except ValueError as error:
+        raise ValueError(f"{os.fspath(path)}: {error}") from None
+
+
+def error_at(text: str, offset: int, message: str) -> ValueError:
+    """An error that gives the line and column of `text[offset]`, and shows the place."""
+    line_start = text.rfind("\n", 0, offset) + 1
+    before = text[max(line_start, offset - 60) : offset].lstrip()
+    after = text[offset : offset + 40].partition("\n")[0]
+    shown = "".join(each if each.isprintable() else " " for each in before + after)
+    line, column = text.count("\n", 0, offset) + 1, offset - line_start + 1
+    return ValueError(
+        f"line {line}, column {column}: {message}\n    {shown}\n    {' ' * len(before)}^"
+    )
+
+
+def numbered_words(text: str) -> Iterator[tuple[int, list[str]]]:
+    """The number and words of each line of a DIMACS-like file, but for blanks and comments."""
+    start, number = 0, 0
+    while start < len(text):
+        end = text.find("\n", start) + 1 or len(text)
+        words, start, number = text[start:end].split(), end, number + 1
+        if words and words[0][0] not in "cC#":
+            yield number, words
+
+
+def integers(words: list[str]) -> list[int]:
+    try:
+        return [int(word) for word in words]
+    except ValueError:
+        line = " ".join(words)[:60]
+        raise ValueError(
+            NOT_UTF8 if UNDECODABLE in line else f"Expected whole numbers, got {line!r}."
+        ) from None
