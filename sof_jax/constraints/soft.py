@@ -1,0 +1,174 @@
+"""Soft logic: the t-norms, and rules' violations under them."""
+
+import functools
+import operator
+from collections.abc import Sequence
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from sof_jax.constraints import weights
+from sof_jax.logic.chances import ChancePlanner, Tally
+from sof_jax.logic.evaluation import ValuePlanner, constant_rows
+from sof_jax.logic.rules import Rules
+from sof_jax.logic.templates import Step
+from sof_jax.logic.variables import Variables, unknown_name
+
+LOGICS = ("product", "lukasiewicz", "godel")
+
+
+def check_logic(logic: str) -> None:
+    if logic not in LOGICS:
+        raise ValueError(f"{unknown_name(str(logic), LOGICS, 'logic')} The logics are {LOGICS}.")
+
+
+def conjoin(logic: str, *truths: Array) -> Array:
+    """The t-norm of truths of one shape. As a violation, it has no gradient where it is zero."""
+    return _conjoin(logic, jnp.stack(truths))
+
+
+@functools.partial(jax.jit, static_argnums=(0, 2))
+def rule_violations(rules: Rules, outputs: Array, logic: str) -> Array:
+    """`[..., rules]`, from the logits of discrete variables or the values of real ones."""
+    variables, outputs = rules.variables, weights.as_float(outputs)
+    what = "values" if variables.is_real else "logits"
+    variables.check_width(outputs.shape, variables.num_logits, what)
+    rows = jnp.moveaxis(outputs, -1, 0)
+    if variables.is_real:
+        plan, apply, top = _HingePlanner.plan(rules), _apply_hinge, np.inf
+        inputs: Sequence[Array] = [rows] * 4  # Only the values are read.
+    else:
+        plan, apply, top = ChancePlanner.plan(rules), _apply_truth, 1
+        inputs = _probabilities(variables, rows)
+    constants = constant_rows(jnp, [0, 1, top], rows.dtype, rows.shape[1:])
+    found = plan.run(
+        jnp, [constants, *inputs], lambda step, table: apply(logic, step, _gather(table, step))
+    )
+    return jnp.moveaxis(found, 0, -1)
+
+
+class _HingePlanner(ValuePlanner):
+    def or_unknown(self, row: int, unknown: frozenset[int]) -> int:
+        return row  # NaN spreads by itself.
+
+
+def _probabilities(variables: Variables, logits: Array) -> tuple[Array, Array]:
+    """The probability of each logit's value, and its complement. The two add to exactly 1."""
+    is_boolean = np.repeat(variables.is_boolean, np.diff(variables.columns))
+    booleans, others = np.flatnonzero(is_boolean), np.flatnonzero(~is_boolean)
+    x = _take(logits, booleans)
+    odds = jnp.exp(jnp.where(x > 0, -x, x))  # Of the less likely value, so neither end saturates.
+    rare = odds / (1 + odds)
+    true, false = jnp.where(x > 0, 1 - rare, rare), jnp.where(x > 0, rare, 1 - rare)
+    if not others.size:
+        return true, false
+    softmaxes = variables.without(np.flatnonzero(variables.is_boolean))
+    log_probs = weights.log_probs(softmaxes, jnp.moveaxis(_take(logits, others), 0, -1))
+    probs = jnp.exp(jnp.moveaxis(log_probs, -1, 0))
+    order = np.argsort(np.concatenate([booleans, others]))
+    return (
+        _take(jnp.concatenate([true, probs]), order),
+        _take(jnp.concatenate([false, 1 - probs]), order),
+    )
+
+
+def _take(table: Array, index: np.ndarray) -> Array:
+    """Whole rows, which is what makes a gather and its transpose fast."""
+    if index.ndim == 1 and (np.diff(index) == 1).all():
+        return table[index[0] : index[-1] + 1] if index.size else table[:0]
+    return table.at[index].get(mode="promise_in_bounds", wrap_negative_indices=False)
+
+
+def _gather(table: Array, step: Step) -> Array:
+    if len(step.operands) == 1:
+        return _take(table, step.operands[0])[None]
+    return _take(table, step.operands)
+
+
+def _conjoin(logic: str, x: Array) -> Array:
+    if logic == "product":
+        return _product(x)
+    return x.min(0) if logic == "godel" else _positive_part(1 - (1 - x).sum(0))
+
+
+def _disjoin(logic: str, x: Array) -> Array:
+    if logic == "product":
+        return 1 - _product(1 - x)
+    if logic == "godel":
+        return x.max(0)
+    total = x.sum(0)
+    return jnp.where(total > 1, 1, total)  # At exactly 1, descent still lowers the violation.
+
+
+def _product(x: Array) -> Array:
+    """`prod(0)`, whose own derivative fails under an explicit mesh."""
+    while len(x) > 4:
+        half = len(x) // 2
+        x = jnp.concatenate([x[:half] * x[half : 2 * half], x[2 * half :]])
+    return functools.reduce(operator.mul, x)
+
+
+def _positive_part(x: Array) -> Array:
+    return jnp.where(x <= 0, 0, x)  # Keeps NaN; `maximum` would give half a gradient at 0.
+
+
+def _at_most_one(probability: Array) -> Array:
+    """Removes any excess from rounding, and keeps the gradient."""
+    return probability - jax.lax.stop_gradient(_positive_part(probability - 1))
+
+
+def _apply_truth(logic: str, step: Step, x: Array) -> Array:
+    match step.operation:
+        case "and":
+            return _conjoin(logic, x)
+        case "or":
+            return _disjoin(logic, x)
+        case "mass":
+            return _at_most_one(x.sum(0))
+        case "dot":
+            return _at_most_one((x[::2] * x[1::2]).sum(0))
+        case "count":
+            return _at_most_one(_tally(x, step.parameters))
+    return x.sum(0)
+
+
+def _tally(x: Array, tallies: Sequence[Tally]) -> Array:
+    """The probability that the number of independent events `x` is as each tally wants."""
+    counts = np.arange(max(tally.cap for tally in tallies) + 1)[:, None]
+    lows, highs, inside = np.array([(t.low, t.high, t.inside) for t in tallies], float).T
+    wanted = ((counts >= lows) & ~(counts > highs)) == inside.astype(bool)  # None became NaN.
+
+    def add_event(chances: Array, p: Array) -> tuple[Array, None]:
+        rising = chances[:-1] * p[None]
+        edge = jnp.zeros_like(chances[:1])
+        return chances - jnp.concatenate([rising, edge]) + jnp.concatenate([edge, rising]), None
+
+    first = jnp.stack([1 - x[0], x[0], *[jnp.zeros_like(x[0])] * (len(counts) - 2)])
+    chances, _ = jax.lax.scan(add_event, first, x[1:])
+    return (chances * wanted.reshape(*wanted.shape, *[1] * (x.ndim - 2))).sum(0)
+
+
+def _apply_hinge(logic: str, step: Step, x: Array) -> Array:
+    """A row is the margin by which its formula holds, or 0: for a negated rule, the violation."""
+    match step.operation:
+        case "number":
+            return constant_rows(jnp, step.parameters, x.dtype, x.shape[2:])
+        case "times":
+            return _product(x)
+        case "<" | "<=":
+            return _positive_part(x[1] - x[0])
+        case "!=":
+            return _positive_part(x[1] - x[0]) + _positive_part(x[0] - x[1])
+        case "==":
+            return jnp.where(jnp.isnan(x).any(0), jnp.nan, (x[0] == x[1]).astype(x.dtype))
+        case "and":
+            return x.min(0)
+        case "or" if logic == "godel":
+            return x.max(0)
+        case "at_least":
+            ranks = len(x) - constant_rows(jnp, step.parameters, np.int32, x.shape[2:])
+            chosen = jnp.take_along_axis(jnp.sort(x, axis=0), ranks[None], axis=0)[0]
+            return jnp.where(jnp.isnan(x).any(0), jnp.nan, chosen)
+    return x.sum(0)

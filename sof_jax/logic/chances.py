@@ -1,0 +1,198 @@
+"""Atoms planned as their probabilities under independent outputs."""
+
+from __future__ import annotations
+
+import math
+import operator
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Sequence
+from typing import NamedTuple
+
+from sof_jax.logic import formula as f
+from sof_jax.logic.linear import UNIT, difference
+from sof_jax.logic.templates import ONE, ZERO, Planner
+
+MAX_CASES = 2_000_000
+"""The most pairs of a partial result and a value that one comparison may need."""
+
+
+class Tally(NamedTuple):
+    """The parameter of a "count": whether it wants a count from `low` to `high`, or any other."""
+
+    low: int
+    high: int | None
+    inside: bool
+
+    @property
+    def cap(self) -> int:
+        """Counts from here up need not be told apart."""
+        return self.low if self.high is None else self.high + 1
+
+
+class _Cases(NamedTuple):
+    """The distribution of a term. For a function of one variable, one case for each value."""
+
+    values: list[int]
+    rows: list[int]  # The probability of each.
+    variable: str | None = None
+
+
+class ChancePlanner(Planner):
+    """Its inputs have a row for each logit: the probability of that value, and its complement."""
+
+    def input_sizes(self) -> list[int]:
+        return [self.variables.num_logits] * 2
+
+    def membership(self, atom: f.Is, holds: bool) -> int:
+        position = self.position(atom.variable)
+        domain, column = self.variables.domains[position], int(self.variables.columns[position])
+        if len(atom.values) == 1:
+            (value,) = atom.values
+            if domain.kind == "bool":
+                return self.input_starts[1 if (value == 1) == holds else 2] + column
+            if value in domain.values:
+                return self.input_starts[1 if holds else 2] + column + value - domain.low
+        values, rows, _ = self._variable(atom.variable)
+        pairs = zip(values, rows, strict=True)
+        return self.combine("mass", [row for v, row in pairs if (v in atom.values) == holds])
+
+    def count(self, atom: f.Count, holds: bool) -> int:
+        def tally(low: int, high: int) -> Tally:
+            return Tally(low, high if high < size else None, holds)
+
+        size = len(atom.operands)
+        trues, falses = tally(atom.low, atom.high), tally(size - atom.high, size - atom.low)
+        sign = trues.cap <= falses.cap
+        rows = [self.truth(operand, sign) for operand in atom.operands]
+        return self.node("count", rows, trues if sign else falses)
+
+    def comparison(self, atom: f.Compare, holds: bool) -> int:
+        weights = difference(atom)
+        high = -weights.pop(UNIT, 0) - (atom.relation == "<")
+        low = high if atom.relation == "==" else -math.inf
+        if all(isinstance(term, f.Indicator) and abs(w) == 1 for term, w in weights.items()):
+            return self.truth(_as_count(weights, low, high), holds)
+        parts = [_map(self._cases(term), weight.__mul__) for term, weight in weights.items()]
+        parts = [self._collapse(part) for part in _merge_variables(operator.add, parts)]
+        return self._decide(parts, low, high, holds)
+
+    def _decide(self, parts: list[_Cases], low: float, high: int, holds: bool) -> int:
+        """The probability that the parts' sum lies from `low` to `high`, or that it does not.
+
+        Parts are added widest first, and a partial sum is dropped as soon as the rest cannot change
+        the answer. So the digits of long numbers leave only a few sums open at a time.
+        """
+        parts = sorted(parts, key=lambda part: min(part.values) - max(part.values))
+        least, most = (sum(end(part.values) for part in parts) for end in (min, max))
+        inside, outside = (ONE, ZERO) if holds else (ZERO, ONE)
+
+        def settle(sums: Iterable[int]) -> dict[int, int | None]:
+            def answer(first: int, last: int) -> int | None:
+                if last < low or first > high:
+                    return outside
+                return inside if low <= first and last <= high else None
+
+            return {total: answer(total + least, total + most) for total in sums}
+
+        layers, size = [settle([0])], 0
+        for part in parts:
+            least, most = least - min(part.values), most - max(part.values)
+            unsettled = [total for total, row in layers[-1].items() if row is None]
+            _check_size(size := size + len(unsettled) * len(part.values))
+            layers.append(settle({total + v for total in unsettled for v in part.values}))
+        for part, layer, later in reversed(list(zip(parts, layers, layers[1:], strict=False))):
+            for total in [total for total, row in layer.items() if row is None]:
+                after = [later[total + value] for value in part.values]
+                layer[total] = self._dot(zip(part.rows, after, strict=True))  # type: ignore[arg-type]
+        return layers[0][0]  # type: ignore[return-value]
+
+    def _dot(self, pairs: Iterable[tuple[int, int]]) -> int:
+        """The total probability of exclusive cases, each a pair of independent events."""
+        pairs = [pair for pair in pairs if ZERO not in pair]
+        if all(second == ONE for _, second in pairs):
+            return self.combine("mass", [first for first, _ in pairs])
+        return self.node("dot", [row for pair in pairs for row in pair])
+
+    def _variable(self, name: str) -> _Cases:
+        values = list(self.variables.domains[self.position(name)].values)
+        rows = [self.membership(f.Is(name, frozenset({value})), True) for value in values]
+        return _Cases(values, rows, name)
+
+    def _cases(self, term: f.Term, modulus: int | None = None) -> _Cases:
+        """With a modulus, only remainders matter, and so long sums have few cases."""
+
+        def reduce(value: int) -> int:
+            return value if modulus is None else value % modulus
+
+        match term:
+            case f.Number(value):
+                return _Cases([int(value)], [ONE])
+            case f.Value(name):
+                return self._variable(name)
+            case f.Indicator(f.Is(name, values)):
+                return _map(self._variable(name), lambda value: int(value in values))
+            case f.Indicator(formula):
+                return _Cases([0, 1], [self.truth(formula, False), self.truth(formula, True)])
+            case f.Power(base, exponent):
+                return _map(self._cases(base, modulus), lambda value: reduce(value**exponent))
+            case f.Divide("%", dividend, divisor):
+                return _map(self._cases(dividend, divisor), lambda value: value % divisor)
+            case f.Divide(_, dividend, divisor):
+                return _map(self._cases(dividend), lambda value: value // divisor)
+        join, neutral = (operator.add, 0) if isinstance(term, f.Sum) else (operator.mul, 1)
+        parts = [self._cases(operand, modulus) for operand in term.operands]
+        parts = _merge_variables(join, parts) or [_Cases([neutral], [ONE])]
+        while len(parts) > 1:  # A queue makes a balanced tree.
+            first, second, *rest = parts
+            parts = [*rest, self._join(lambda a, b: reduce(join(a, b)), first, second)]
+        return parts[0]
+
+    def _join(self, join: Callable[[int, int], int], first: _Cases, second: _Cases) -> _Cases:
+        for constant, other in ((first, second), (second, first)):
+            if constant.rows == [ONE]:
+                return other._replace(values=[join(constant.values[0], v) for v in other.values])
+        first, second = self._collapse(first), self._collapse(second)
+        _check_size(len(first.values) * len(second.values))
+        pairs = defaultdict(list)
+        for a, a_row in zip(first.values, first.rows, strict=True):
+            for b, b_row in zip(second.values, second.rows, strict=True):
+                pairs[join(a, b)].append((a_row, b_row))
+        return _Cases(list(pairs), [self._dot(each) for each in pairs.values()])
+
+    def _collapse(self, cases: _Cases) -> _Cases:
+        """One case for each distinct value."""
+        rows = defaultdict(list)
+        for value, row in zip(cases.values, cases.rows, strict=True):
+            rows[value].append(row)
+        return _Cases(list(rows), [self.combine("mass", each) for each in rows.values()])
+
+
+def _map(cases: _Cases, function: Callable[[int], int]) -> _Cases:
+    return cases._replace(values=list(map(function, cases.values)))
+
+
+def _merge_variables(join: Callable[[int, int], int], parts: Sequence[_Cases]) -> list[_Cases]:
+    """Joins the functions of one variable value by value: they are not independent."""
+    merged: dict[str | int, _Cases] = {}
+    for number, part in enumerate(parts):
+        key = number if part.variable is None else part.variable
+        if key in merged:
+            part = part._replace(values=list(map(join, merged[key].values, part.values)))
+        merged[key] = part
+    return list(merged.values())
+
+
+def _as_count(weights: dict[f.Term, int], low: float, high: int) -> f.Count:
+    """A sum of indicators with weights 1 and -1, since `-[a]` is `[not a] - 1`."""
+    signed = [(term.formula, w) for term, w in weights.items() if isinstance(term, f.Indicator)]
+    shift = sum(weight < 0 for _, weight in signed)
+    operands = tuple(formula if weight > 0 else f.Not(formula) for formula, weight in signed)
+    return f.Count(operands, int(max(low + shift, 0)), high + shift)
+
+
+def _check_size(size: int) -> None:
+    if size > MAX_CASES:
+        raise MemoryError(
+            f"The probability of one comparison needs more than {MAX_CASES:,} cases. Split it "
+            "into smaller ones, or round its weights."
+        )

@@ -1,0 +1,52 @@
+"""How far a network's outputs are from obeying each rule, with no compiled circuit."""
+
+from typing import Protocol
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+from jax.typing import ArrayLike
+
+from sof_jax.constraints import soft
+from sof_jax.logic.rules import Rules
+
+jax.tree_util.register_static(Rules)  # So that rules can be an argument of a jitted function.
+
+
+class HasViolations(Protocol):
+    """A constraint that knows its own rules, as a chain does."""
+
+    def violations(self, logits: ArrayLike, logic: str) -> Array: ...
+
+
+def violations(rules: Rules | HasViolations, logits: ArrayLike, logic: str = "product") -> Array:
+    """One minus each rule's truth: logits `[..., num_logits]` to `[..., len(rules)]`.
+
+    The truth of an atom (a Boolean, `in`, a count or a comparison) is its probability under
+    independent outputs. `not a` is `1 - a`, `a -> b` is `not a or b`, and `a <-> b` is both
+    implications. A rule that starts with `forall` gives the sum over its instances.
+
+    | `logic`         | `a and b`           | `a or b`        |
+    |-----------------|---------------------|-----------------|
+    | `"product"`     | `a * b`             | `a + b - a * b` |
+    | `"lukasiewicz"` | `max(0, a + b - 1)` | `min(1, a + b)` |
+    | `"godel"`       | `min(a, b)`         | `max(a, b)`     |
+
+    For real variables, `logits` are the points. An inequality gives its hinge and an equation its
+    absolute error. `or` takes the least violation, and `and` the sum (the greatest, in "godel").
+
+    Example:
+        >>> import sof_jax as sof
+        >>> rules = sof.parse("artist -> person", ["artist", "person"])
+        >>> violations(rules, jnp.zeros(2))
+        Array([0.25], dtype=float32)
+    """
+    soft.check_logic(logic)
+    if isinstance(rules, Rules):
+        return soft.rule_violations(rules, jnp.asarray(logits), logic)
+    if not hasattr(rules, "violations"):
+        raise ValueError(
+            "`violations` takes rules, from `sof.parse` or `sof.read`, or a chain, from "
+            f"`sof.transitions`; got a {type(rules).__name__}. Compiling merges the rules."
+        )
+    return rules.violations(logits, logic)
