@@ -1,0 +1,81 @@
+"""The distributions that a constraint makes: its uniform one, and any other restricted to it."""
+
+from __future__ import annotations
+
+import functools
+from typing import Any
+
+from jax import Array
+
+from sof_jax import densities
+from sof_jax.constraints.base import Constraint
+from sof_jax.constraints.region import Region
+from sof_jax.constraints.rolled import rolled
+from sof_jax.distributions import Distribution, Independent, Mixture, arguments, pairs
+from sof_jax.distributions.factored import Factored
+from sof_jax.distributions.numerics import jitted
+from sof_jax.distributions.tables import Table
+
+
+def uniform(c: Any) -> Any:
+    """The constraint distribution: uniform on the models of `c`, or on its region.
+
+    Example:
+        >>> import sof_jax as sof
+        >>> sof.uniform(sof.compile("bool a, b \\n a or b")).marginals().round(2)
+        Array([0.67, 0.67], dtype=float32)
+    """
+    return densities.Uniform(c) if isinstance(c, Region) else Factored(_checked(c))
+
+
+def condition(f: Any, c: Any) -> Any:
+    """`f` restricted to the models of `c` and renormalised, so that it never breaks a rule.
+
+    Args:
+        f: logits `[..., c.variables.num_logits]`, a distribution or, for a region, a density.
+        c: a constraint, or a batch of them that broadcasts against `f`.
+
+    Example:
+        >>> import sof_jax as sof
+        >>> c = sof.compile("bool person, artist \\n artist -> person")
+        >>> sof.condition([-1.0, 2.0], c).mode()
+        Array([1, 1], dtype=int32)
+    """
+    if isinstance(c, Region):
+        return densities.Truncated(f, c)
+    c, f = _checked(c), arguments.checked(f)
+    if not isinstance(f, Distribution | Constraint):
+        return Factored(c, f)
+    return _condition(arguments.as_pair(c, f)[1], c)
+
+
+def _checked(c: Any) -> Constraint:
+    if not isinstance(c, Constraint):
+        raise ValueError(f"Expected a constraint, as `sof.compile` makes, got {type(c).__name__}.")
+    return c
+
+
+def _condition(f: Distribution, c: Constraint) -> Distribution:
+    if isinstance(f, Mixture):
+        each = rolled(c, len(c.batch_shape) + 1)
+        log_weights = _posterior(f, each, arguments.same_rules(f, c) is True)
+        return Mixture(log_weights, _condition(f.components, each))
+    if isinstance(f, Factored):
+        if isinstance(f, Independent) or _is_within(c, f.support):
+            return Factored(c).replace(logits=f.logits, by_position=f.by_position)
+        if _is_within(f.support, c):
+            return f
+    return (f if isinstance(f, Table) else Table.of(f)).conditioned(c)
+
+
+def _is_within(c: Constraint, other: Constraint) -> bool:
+    """Whether `c` is known to be `other`, or a clamp of it."""
+    return arguments.equal(c, other) is True or arguments.equal(c.unclamped()[0], other) is True
+
+
+@functools.partial(jitted, static=("same_rules",))
+def _posterior(f: Mixture, c: Constraint, same_rules: bool) -> Array:
+    """Each component's weight, times the probability that it gives to the models."""
+    return f.log_weights + pairs.log_overlap(
+        Factored(c), f.components, 0, 1, pairs.Route(same_rules)
+    )

@@ -1,0 +1,98 @@
+"""The constraint that rules nothing out, which is the support of independent outputs."""
+
+from __future__ import annotations
+
+import dataclasses
+import math
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+from jax.typing import ArrayLike
+
+from sof_jax.constraints import weights as slots
+from sof_jax.constraints.base import Constraint, Listing
+from sof_jax.logic.variables import NO_VALUE, Variables
+
+MAX_LISTED_ASSIGNMENTS = 2**14
+
+
+def space_size(variables: Variables) -> int:
+    """The number of assignments."""
+    return math.prod(variables.sizes.tolist())
+
+
+def strides(variables: Variables) -> np.ndarray:
+    """How far each variable moves an assignment's rank. The first is the most significant."""
+    return (space_size(variables) // np.cumprod(variables.sizes, dtype=int)).astype(np.int32)
+
+
+def all_assignments(variables: Variables) -> Array:
+    """Every assignment, in order of rank: `[assignments, variables]`."""
+    ranks = jnp.arange(space_size(variables), dtype=jnp.int32)[:, None]
+    return ranks // strides(variables)[None] % variables.sizes[None] + variables.lows[None]
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True, eq=False)
+class Everything(Constraint):
+    """All assignments of the variables, or of those that `mask` `[..., variables]` keeps."""
+
+    variables: Variables = dataclasses.field(metadata={"static": True})
+    mask: Array | None = None
+
+    @property
+    def batch_shape(self) -> tuple[int, ...]:
+        return () if self.mask is None else self.mask.shape[:-1]
+
+    @property
+    def present(self) -> Array | None:
+        return self.mask
+
+    def flat_logits(self, logits: ArrayLike) -> Array:
+        """Also takes the logits of a lone array of variables in its own shape."""
+        logits = jnp.asarray(logits)
+        heads = [each.head_shape for each in self.variables.declarations]
+        if len(heads) == 1 and len(heads[0]) > 1 and logits.shape[-len(heads[0]) :] == heads[0]:
+            is_flat = logits.shape[-1] == self.variables.num_logits
+            return logits if is_flat else jax.lax.collapse(logits, -len(heads[0]))
+        return logits
+
+    def by_position(self, flat: Array) -> Array:
+        (head,) = self.variables.unpack(flat).values()
+        return head
+
+    def log_mass(self, log_probs: Array) -> Array:
+        return jnp.zeros_like(self.broadcast(log_probs)[..., 0])
+
+    def best_model(self, weights: Array) -> Array:
+        weights = self.broadcast(weights)
+        return self._or_padding(slots.choose(self.variables, weights), weights)
+
+    def sample_model(self, key: Array, weights: Array) -> Array:
+        weights = self.broadcast(weights)
+        return self.best_model(weights + jax.random.gumbel(key, weights.shape, weights.dtype))
+
+    def count_models(self, allowed: np.ndarray) -> np.ndarray:
+        counts = np.stack([allowed[..., own].sum(-1) for own in self.variables.slots], axis=-1)
+        if self.mask is not None:
+            counts = np.where(self.mask, counts, 1)
+        return np.asarray(counts.astype(object).prod(-1), object)
+
+    def listing(self) -> Listing | None:
+        if space_size(self.variables) > MAX_LISTED_ASSIGNMENTS:
+            return None
+        rows = all_assignments(self.variables)
+        if self.mask is None:
+            return Listing(rows, jnp.ones(len(rows), bool))
+        present, rows, lows = jnp.broadcast_arrays(
+            self.mask[..., None, :], rows, self.variables.lows
+        )
+        return Listing(jnp.where(present, rows, NO_VALUE), (present | (rows == lows)).all(-1))
+
+    def _or_padding(self, chosen: Array, weights: Array) -> Array:
+        """`chosen`, with `NO_VALUE` on padding and in examples where a variable has no value."""
+        has_value = slots.per_variable(jnp.any, self.variables, weights != -jnp.inf)
+        present = jnp.broadcast_to(True if self.mask is None else self.mask, chosen.shape)
+        return jnp.where(present & (has_value | ~present).all(-1, keepdims=True), chosen, NO_VALUE)

@@ -1,0 +1,202 @@
+"""One family, `exp(w.s - A(w))` on a support: independent, conditioned and uniform outputs."""
+
+from __future__ import annotations
+
+from typing import Any, Self
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+from jax.typing import ArrayLike
+
+from sof_jax.constraints import weights as slots
+from sof_jax.constraints.base import Constraint
+from sof_jax.constraints.everything import Everything
+from sof_jax.constraints.rolled import roll, rolled
+from sof_jax.distributions.base import Distribution, Rows, as_variables, broadcast_batches
+from sof_jax.distributions.numerics import finite, jitted, round_into
+from sof_jax.distributions.tables import Table
+from sof_jax.logic.variables import NO_VALUE, Variables
+
+
+class Factored(Distribution):
+    """Independent outputs, restricted to the models of `support` and renormalised.
+
+    With no logits, it is uniform on the models.
+    """
+
+    children = ("support", "logits")
+    static = ("by_position",)
+
+    def __init__(self, support: Constraint, logits: ArrayLike | None = None) -> None:
+        self.support = support
+        self.logits = None
+        self.by_position = False
+        if logits is not None:
+            logits = jnp.asarray(logits)
+            self.logits = flat = support.flat_logits(logits)
+            self.by_position = flat.shape[-1:] != logits.shape[-1:]
+            self.variables.check_width(flat.shape, self.variables.num_logits, "logits")
+            broadcast_batches(support.batch_shape, flat.shape[:-1])
+
+    @property
+    def variables(self) -> Variables:
+        return self.support.variables
+
+    @property
+    def batch_shape(self) -> tuple[int, ...]:
+        own = () if self.logits is None else self.logits.shape[:-1]
+        return broadcast_batches(self.support.batch_shape, own)
+
+    @property
+    def constraint(self) -> Constraint | None:
+        return self.support
+
+    @property
+    def present(self) -> Array | None:
+        return self.support.present
+
+    @property
+    def weights(self) -> Array:
+        """`w`: the log-probabilities before conditioning, or zeros. Padding has zeros."""
+        if self.logits is None:
+            return jnp.zeros(self.variables.num_slots)
+        if self.present is None:
+            return slots.log_probs(self.variables, self.logits)
+        present = slots.spread(self.variables, self.present)
+        logits = jnp.where(present[..., self.variables.num_booleans :], self.logits, 0)
+        return jnp.where(present, slots.log_probs(self.variables, logits), 0)
+
+    def log_normalizer(self) -> Array:
+        """`A(w)`."""
+        if self.logits is None:
+            return self.support.uniform_moments()[0]
+        return self.log_mass(self.support)
+
+    def log_mass(self, constraint: Constraint) -> Array:
+        """The log-probability of the models under the logits, before conditioning."""
+        weights = self.weights
+        # A circuit does not read the variables that no rule mentions.
+        return constraint.log_mass(weights) + jnp.where(jnp.isnan(weights).any(-1), jnp.nan, 0)
+
+    def moments(self) -> tuple[Array, Array]:
+        """`A(w)` and the probability of each slot."""
+        if self.logits is None:
+            return self.support.uniform_moments()
+        return self.support.moments(self.weights)
+
+    def possible_slots(self, marginals: Array, costs: Array) -> Array:
+        """Which slots the distribution can take; exact wherever their `costs` make it matter.
+
+        A marginal that is zero by logic comes out of a circuit as rounding error, and one that is
+        not can be smaller than that. Only a model that takes the slot settles it.
+        """
+        if self.logits is None and self.support.exact_marginals:
+            return marginals > 0
+        weights, marginals, costs = jax.lax.stop_gradient((self.weights, marginals, costs))
+        scale = jnp.exp(weights)  # The rounding error is in proportion to this.
+        matters = (costs == jnp.inf) | (scale * jnp.abs(costs) > 100)
+        doubtful = (weights != -jnp.inf) & (marginals <= 1e-4 * scale) & matters
+
+        def witness(state: tuple[Array, Array]) -> tuple[Array, Array]:
+            unseen, _ = state
+            model = self.support.best_model(jnp.where(weights == -jnp.inf, -jnp.inf, unseen * 1.0))
+            seen = unseen & slots.indicators(self.variables, model)
+            return unseen & ~seen, seen.any()
+
+        unseen, _ = jax.lax.while_loop(lambda state: state[1], witness, (doubtful, doubtful.any()))
+        return (weights != -jnp.inf) & ~unseen
+
+    @jitted
+    def log_prob(self, x: ArrayLike) -> Array:
+        return self._log_density(jnp.asarray(x)) + jnp.where(self.support.contains(x), 0, -jnp.inf)
+
+    def _log_density(self, x: Array) -> Array:
+        """`log_prob` for models. A matrix product serves many assignments and examples at once."""
+        taken = slots.indicators(self.variables, x)
+        known = slots.per_variable(jnp.any, self.variables, taken) | (x == NO_VALUE)
+        if self.present is not None:
+            known = known | ~self.present
+        weights = self.weights
+        dot = lambda values: jnp.einsum(  # noqa: E731
+            "...s,...s->...", taken.astype(weights.dtype), values, precision="highest"
+        )
+        possible = known.all(-1) & (dot((weights == -jnp.inf).astype(weights.dtype)) == 0)
+        log_density = dot(finite(weights)) - finite(self.log_normalizer())
+        return log_density + jnp.where(possible, 0, -jnp.inf)
+
+    def draw(self, key: Array, shape: tuple[int, ...]) -> Array:
+        weights = self.support.broadcast(self.weights)
+        return self.support.sample_model(key, jnp.broadcast_to(weights, shape + weights.shape))
+
+    def slot_marginals(self) -> Array:
+        return self.moments()[1]
+
+    def is_impossible(self) -> Array:
+        return self.log_normalizer() == -jnp.inf
+
+    @jitted
+    def mode(self) -> Array:
+        return self.support.best_model(self.weights)
+
+    @jitted
+    def entropy(self) -> Array:
+        log_normalizer, marginals = self.moments()
+        return round_into(finite(log_normalizer) - (marginals * finite(self.weights)).sum(-1), 0)
+
+    def rows(self) -> Rows | None:
+        listing = self.support.listing()
+        if listing is None:
+            listing = Everything(self.variables, self.present).listing()
+            return listing and Rows.evaluate(self.log_prob, self.batch_shape, listing)
+        return Rows.evaluate(self._log_density, self.batch_shape, listing)
+
+    def rolled(self, rank: int, kept: int = 0) -> Self:
+        logits = None if self.logits is None else roll(self.logits, rank, kept + 1)
+        return self.replace(support=rolled(self.support, rank, kept), logits=logits)
+
+    def restricted(self, present: Array) -> Distribution:
+        return self if self.present is not None else Table.of(self).restricted(present)
+
+    def shaped_like_logits(self, flat: Array) -> Array:
+        return self.support.by_position(flat) if self.by_position else flat
+
+
+class Independent(Factored):
+    """Independent outputs: a sigmoid for each Boolean, and a softmax for each other variable.
+
+    Args:
+        variables: such as `rules.variables`.
+        logits: `[..., variables.num_logits]`.
+
+    Example:
+        >>> Independent(["ripe", "red"], jnp.array([2.0, -1.0])).mode()
+        Array([1, 0], dtype=int32)
+    """
+
+    def __init__(self, variables: Any, logits: ArrayLike) -> None:
+        super().__init__(Everything(as_variables(variables)), logits)
+
+    @property
+    def constraint(self) -> None:
+        return None
+
+    def log_normalizer(self) -> Array:
+        return jnp.zeros(())
+
+    def moments(self) -> tuple[Array, Array]:
+        marginals = jnp.exp(self.weights)
+        if self.present is not None:
+            marginals = jnp.where(slots.spread(self.variables, self.present), marginals, 0)
+        return self.log_normalizer(), marginals
+
+    def possible_slots(self, marginals: Array, costs: Array) -> Array:
+        return self.weights != -jnp.inf
+
+    @jitted
+    def log_prob(self, x: ArrayLike) -> Array:
+        """The log-probability of assignments `[..., variables]`; a `NO_VALUE` is summed out."""
+        return self._log_density(jnp.asarray(x))
+
+    def restricted(self, present: Array) -> Self:
+        return self.replace(support=Everything(self.variables, present))
