@@ -2,6 +2,8 @@
 
 import flax.linen as nn
 import jax
+import jax.numpy as jnp
+import numpy as np
 from jax import Array
 
 
@@ -38,7 +40,7 @@ class MLP(nn.Module):
 
 
 class CNN(nn.Module):
-    """A LeNet: images `[..., height, width]` to logits `[..., outputs]`."""
+    """A LeNet: images `[..., height, width]`, at least 16 by 16, to logits `[..., outputs]`."""
 
     outputs: int
 
@@ -46,5 +48,35 @@ class CNN(nn.Module):
     def __call__(self, images: Array) -> Array:
         x = images[..., None]
         for channels in (6, 16):
-            x = nn.relu(nn.max_pool(nn.Conv(channels, (5, 5), padding="VALID")(x), (2, 2), (2, 2)))
+            x = nn.relu(_max_pool(Convolution(channels)(x)))
         return MLP((120, 84), self.outputs)(jax.lax.collapse(x, -3))
+
+
+class Convolution(nn.Module):
+    """`nn.Conv(channels, (size, size), padding="VALID")`, as one product with a banded matrix.
+
+    On small images this trains over ten times faster than XLA's convolution on a CPU.
+    """
+
+    channels: int
+    size: int = 5
+
+    @nn.compact
+    def __call__(self, x: Array) -> Array:
+        *batch, height, width, depth = x.shape
+        shape = (self.size, self.size, depth, self.channels)
+        kernel = self.param("kernel", nn.initializers.lecun_normal(), shape)
+        bias = self.param("bias", nn.initializers.zeros, (self.channels,))
+        rows, columns = height - self.size + 1, width - self.size + 1
+        shifts = np.stack([np.eye(width, columns, -j, np.float32) for j in range(self.size)])
+        band = jnp.einsum("ijdc,jwv->iwdvc", kernel, shifts).reshape(-1, columns * self.channels)
+        x = x.reshape(-1, height, width * depth)
+        strips = jnp.concatenate([x[:, i : i + rows] for i in range(self.size)], axis=-1)
+        y = (strips.reshape(-1, len(band)) @ band).reshape(-1, self.channels) + bias[None]
+        return y.reshape(*batch, rows, columns, self.channels)
+
+
+def _max_pool(x: Array) -> Array:
+    *batch, height, width, channels = x.shape
+    x = x[..., : height - height % 2, : width - width % 2, :]
+    return x.reshape(*batch, height // 2, 2, width // 2, 2, channels).max((-4, -2))

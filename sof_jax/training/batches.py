@@ -8,6 +8,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
+from jax.tree_util import Partial
 
 Stream = Callable[[int], Any]
 """From a step, counted from 0, to its batch: a pytree of arrays with their rows first."""
@@ -64,18 +65,19 @@ def bucketed(buckets: Sequence[Any], size: int, seed: int = 0) -> Stream:
             random.shuffle(planned)
         return planned
 
-    def stream(step: int) -> Batch:
+    def stream(data: list[list[np.ndarray]], step: int) -> Batch:
         epoch, place = divmod(step, steps_per_epoch)
         bucket, indices, weights = plan(epoch)[place]
-        leaves, structure = flattened[bucket]
-        return Batch(structure.unflatten([leaf.take(indices, 0) for leaf in leaves]), weights)
+        rows = [leaf.take(indices, 0) for leaf in data[bucket]]
+        return Batch(flattened[bucket][1].unflatten(rows), weights)
 
-    return stream
+    # As a pytree, the stream shows its data to the checksum that identifies a run.
+    return Partial(stream, [leaves for leaves, _ in flattened])
 
 
 def paired(*streams: Stream) -> Stream:
     """One batch from each stream at every step, such as a labelled and an unlabelled one."""
-    return lambda step: tuple(stream(step) for stream in streams)
+    return Partial(lambda streams, step: tuple(stream(step) for stream in streams), streams)
 
 
 def _count_rows(leaves: Sequence[np.ndarray]) -> int:

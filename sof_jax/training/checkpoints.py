@@ -1,0 +1,94 @@
+"""A run's checkpoint folder, written by orbax.
+
+A checkpoint is `step_<n>/`, holding `manifest/` (JSON: the format version, which run this is, and
+each array's name, shape and type) and `arrays/`. Orbax writes it under a temporary name and renames
+it, and only then is the one before deleted, so a kill at any moment leaves a whole checkpoint.
+"""
+
+import os
+import re
+import shutil
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import jax
+import numpy as np
+import orbax.checkpoint as ocp
+from jax.experimental import multihost_utils
+
+from sof_jax.training.identity import Identity
+
+FORMAT_VERSION = 1
+_FINISHED = re.compile(r"step_(\d+)")
+_FINISHED_OR_NOT = re.compile(r"step_\d+(\.orbax-checkpoint-tmp.*)?")
+
+
+class Folder:
+    """The checkpoints of one run. It changes nothing on disk until `save`."""
+
+    def __init__(self, path: str | os.PathLike[str], identity: Identity) -> None:
+        self.path = Path(path).expanduser().resolve()
+        if self.path.exists() and not self.path.is_dir():
+            raise ValueError(f"{self.path} is a file. Checkpoints need a folder.")
+        self._identity = identity
+        self._checkpointer = ocp.Checkpointer(ocp.CompositeCheckpointHandler())
+        self.step = self._latest_step()
+        if jax.process_count() > 1:
+            multihost_utils.assert_equal(self.step, f"Every host must see the same {self.path}.")
+
+    def restore(self) -> dict[str, np.ndarray]:
+        """The latest checkpoint's arrays, if it is this run's."""
+        path = self.path / f"step_{self.step}"
+        manifest = self._read(path, "manifest", ocp.args.JsonRestore())
+        if manifest.get("format_version") != FORMAT_VERSION:
+            raise ValueError(
+                f"{path} has format version {manifest.get('format_version')}, and this release "
+                f"reads version {FORMAT_VERSION}. Upgrade sof_jax, or choose another folder."
+            )
+        if differences := Identity(**manifest["run"]).differences(self._identity):
+            raise ValueError(
+                f"{self.path} holds a different run: {'; '.join(differences)}. Nothing was "
+                "changed. Repeat that run's settings to resume it, or choose another folder."
+            )
+        blank = {name: np.empty(shape, dtype) for name, shape, dtype in manifest["arrays"]}
+        stored = self._read(path, "arrays", ocp.args.StandardRestore(_numbered(blank)))
+        return {name: stored.get(str(i), each) for i, (name, each) in enumerate(blank.items())}
+
+    def save(self, step: int, arrays: Mapping[str, np.ndarray]) -> None:
+        """Writes a checkpoint and then deletes the earlier ones. Every host must call it."""
+        if self._latest_step() != self.step:
+            raise ValueError(f"Another run is writing to {self.path}. Choose another folder.")
+        manifest = {
+            "format_version": FORMAT_VERSION,
+            "run": self._identity._asdict(),
+            "arrays": [(name, each.shape, each.dtype.name) for name, each in arrays.items()],
+        }
+        path = self.path / f"step_{step}"
+        items = ocp.args.Composite(
+            manifest=ocp.args.JsonSave(manifest), arrays=ocp.args.StandardSave(_numbered(arrays))
+        )
+        self._checkpointer.save(path, items)
+        self.step = step
+        if jax.process_index() == 0:
+            for other in self.path.iterdir():
+                if _FINISHED_OR_NOT.fullmatch(other.name) and other != path:
+                    shutil.rmtree(other)
+
+    def _latest_step(self) -> int:
+        matches = (_FINISHED.fullmatch(each.name) for each in self.path.glob("step_*"))
+        return max((int(match[1]) for match in matches if match), default=0)
+
+    def _read(self, path: Path, item: str, args: Any) -> Any:
+        try:
+            return self._checkpointer.restore(path, ocp.args.Composite(**{item: args}))[item]
+        except Exception as error:  # Orbax raises bare Exceptions too.
+            raise ValueError(
+                f"{path} is damaged, or is not a checkpoint of sof_jax. Nothing was changed. "
+                "Delete it to start again, or choose another folder."
+            ) from error
+
+
+def _numbered(arrays: Mapping[str, np.ndarray]) -> dict[str, np.ndarray]:
+    """Orbax makes paths of names, which users choose, and it refuses empty arrays."""
+    return {str(index): each for index, each in enumerate(arrays.values()) if each.size}

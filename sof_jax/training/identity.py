@@ -1,0 +1,89 @@
+"""Tells one run from another, so that a checkpoint is resumed only by the run that wrote it."""
+
+import json
+import zlib
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
+import optax
+
+from sof_jax import lagrangian
+from sof_jax.training import dispatch
+from sof_jax.training.batches import Stream
+from sof_jax.training.step import LossFn, State, has_multipliers
+
+TRIAL_STEPS = 4
+
+
+class Identity(NamedTuple):
+    """A run's description, in JSON's types."""
+
+    settings: dict[str, Any]  # These must be equal.
+    # Functions cannot be compared, so what they do over the first steps stands for them.
+    trial: dict[str, float]
+    hardware: str
+
+    def differences(self, other: "Identity") -> list[str]:
+        """What is different in `other`, in words."""
+        tolerance = 1e-4 if self.hardware == other.hardware else 5e-2
+        return [
+            f"{name} was {self.settings.get(name)!r} and is now {other.settings.get(name)!r}"
+            for name in self.settings | other.settings
+            if _as_json(self.settings.get(name)) != _as_json(other.settings.get(name))
+        ] or [
+            f"{name} was {self.trial[name]:.6g} and is now {other.trial[name]:.6g}"
+            for name in self.trial
+            if not np.isclose(self.trial[name], other.trial[name], tolerance, atol=1e-7)
+        ]
+
+
+def identify(
+    loss_fn: LossFn,
+    optimizer: optax.GradientTransformation,
+    state: State,
+    stream: Stream,
+    settings: dict[str, Any],
+) -> Identity:
+    """Describes the run, and tries its first steps on a copy of the state."""
+    mesh, steps = dispatch.data_mesh(), range(min(TRIAL_STEPS, settings["steps"]))
+    after, means = dispatch.run_steps(
+        loss_fn, optimizer, dispatch.replicate(state, mesh), stream, steps
+    )
+    before, after = dispatch.to_host((state, after))
+    change = jax.tree.map(np.subtract, after.params, before.params)
+    multipliers = lagrangian.multipliers(after.opt_state) if has_multipliers(after) else 0
+    checksums = {
+        "the data's checksum": (stream, [stream(step) for step in steps]),
+        "the checksum of the loss's arguments": loss_fn,
+        "the checksum of the state's shapes": jax.tree.map(np.shape, jax.tree.leaves(before)),
+    }
+    trial = {
+        "the first steps' loss": float(means["loss"]),
+        "the size of their violations": _norm(means.get("violations")),
+        "the size of their update": _norm(change),
+        "the size of their multipliers": _norm(multipliers),
+    }
+    return Identity(
+        json.loads(_as_json(settings))
+        | {name: _checksum(tree) for name, tree in checksums.items()},
+        trial,
+        f"{mesh.size} x {mesh.devices[0].device_kind}",
+    )
+
+
+def _norm(tree: Any) -> float:
+    return float(np.sqrt(sum((np.abs(x).astype(float) ** 2).sum() for x in jax.tree.leaves(tree))))
+
+
+def _checksum(tree: Any) -> str:
+    """A short digest of the arrays in `tree`. Functions among its leaves are passed over."""
+    total = 0
+    for array in (np.asarray(leaf) for leaf in jax.tree.leaves(tree) if not callable(leaf)):
+        total = zlib.crc32(f"{array.dtype.name}{array.shape}".encode(), total)
+        total = zlib.crc32(array.ravel().view(np.uint8), total)
+    return f"{total:08x}"
+
+
+def _as_json(value: Any) -> str:
+    return json.dumps(value, sort_keys=True, default=str)
