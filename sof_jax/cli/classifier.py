@@ -1,0 +1,155 @@
+"""A trained network with its rules: what `sof train` saves and `sof predict` opens."""
+
+from __future__ import annotations
+
+import dataclasses
+import zipfile
+import zlib
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from flax import traverse_util
+from jax import Array
+
+import sof_jax as sof
+from sof_jax import models
+from sof_jax.cli import output
+from sof_jax.cli.blocks import by_rows
+from sof_jax.constraints.base import Constraint
+from sof_jax.data.features import Feature
+from sof_jax.logic.rules import Rules
+from sof_jax.logic.variables import Variables
+
+FORMAT_VERSION = 1
+MAX_DEVIATIONS = 10
+_ROWS_FOR_SCALE = 20_000
+_DESCRIPTION, _WEIGHTS, _RULES, _CIRCUIT = "model.json", "weights.npz", "rules.txt", "circuit.npz"
+
+
+class Scale(NamedTuple):
+    """Standardises inputs. A missing one becomes the mean, and an outlier is drawn in."""
+
+    mean: Any  # Shaped like one row of inputs.
+    deviation: Any
+
+    @classmethod
+    def fit(cls, inputs: np.ndarray) -> Scale:
+        """An image's pixels share one scale, and inputs of only 0 and 1 stay as they are."""
+        rows = np.random.default_rng(0).permutation(len(inputs))[:_ROWS_FOR_SCALE]
+        sample = inputs[rows].reshape(-1, inputs.shape[1] if inputs.ndim == 2 else 1)
+        present = ~np.isnan(sample)
+        count = np.maximum(present.sum(0), 1)
+        mean = sample.sum(0, float, where=present) / count
+        deviation = np.sqrt(((sample - mean) ** 2).sum(0, where=present) / count)
+        is_flag = ((sample == 0) | (sample == 1)).all(0)
+        parts = np.where(is_flag, 0, mean), np.where(is_flag | (deviation < 1e-30), 1, deviation)
+        return cls(*(np.full(inputs.shape[1:], part, np.float32) for part in parts))
+
+    def apply(self, inputs: Array) -> Array:
+        standard = jnp.nan_to_num((inputs - self.mean[None]) / self.deviation[None])
+        return jax.lax.collapse(standard.clip(-MAX_DEVIATIONS, MAX_DEVIATIONS), 1)
+
+
+class Prediction(NamedTuple):
+    """What a classifier says of some rows."""
+
+    labels: np.ndarray  # [rows, variables]: the most probable labelling that obeys the rules
+    probabilities: np.ndarray  # [rows, logits]: given the rules, if they are compiled
+    raw_labels: np.ndarray  # [rows, variables]: each output's own best value
+
+
+@dataclasses.dataclass(frozen=True)
+class Classifier:
+    """Everything between a row of inputs and its labels."""
+
+    rules: Rules
+    circuit: Constraint | None  # None for rules too large to compile.
+    features: Sequence[Feature] | None  # None unless it reads tables.
+    scale: Scale
+    hidden: tuple[int, ...]
+    params: Any
+
+    def predict(self, inputs: np.ndarray) -> Prediction:
+        variables, placed = self.rules.variables, jax.device_put((self.params, self.scale))
+        logits = by_rows(lambda rows: network(self.hidden, variables, *placed, rows), inputs)
+        prediction = by_rows(lambda rows: _read_logits(variables, self.circuit, rows), logits)
+        if self.circuit is None:
+            return prediction._replace(labels=np.asarray(sof.decode(self.rules, logits)))
+        return prediction
+
+    def save(self, folder: Path, variable_names: Sequence[str]) -> None:
+        """Completes a folder that `save_rules` began."""
+        weights = {"params": self.params["params"], "scale": self.scale._asdict()}
+        with output.replacing(folder / _WEIGHTS) as scratch:
+            np.savez(scratch, **traverse_util.flatten_dict(weights, sep="/"))
+        description = {
+            "version": FORMAT_VERSION,
+            "variables": variable_names,
+            "compiled": self.circuit is not None,
+            "hidden": self.hidden,
+            "features": self.features and [feature._asdict() for feature in self.features],
+        }
+        output.write_json(folder / _DESCRIPTION, description)
+
+    @staticmethod
+    def files(folder: Path) -> list[Path]:
+        return [folder / name for name in (_DESCRIPTION, _WEIGHTS, _RULES, _CIRCUIT)]
+
+    @classmethod
+    def load(cls, folder: Path) -> Classifier:
+        if not (folder / _DESCRIPTION).is_file():
+            raise ValueError(
+                f"{folder} holds no trained model. Name the --output_dir of a `sof train` that "
+                "has finished; the same command finishes one that was stopped."
+            )
+        description = output.read_json(folder / _DESCRIPTION, FORMAT_VERSION)
+        try:
+            with np.load(folder / _WEIGHTS) as file:
+                weights = traverse_util.unflatten_dict(dict(file), sep="/")
+            features = description["features"] and [Feature(**f) for f in description["features"]]
+            scale, params = Scale(**weights["scale"]), {"params": weights["params"]}
+            names, hidden = description["variables"], tuple(description["hidden"])
+            compiled, outputs = description["compiled"], params["params"][f"Dense_{len(hidden)}"]
+        except (zipfile.BadZipFile, zlib.error, EOFError, ValueError, KeyError, TypeError):
+            raise ValueError(f"The model in {folder} is damaged. Train it again.") from None
+        rules = sof.read(folder / _RULES, names or None)
+        circuit = sof.load(folder / _CIRCUIT) if compiled else None
+        if len(outputs["bias"]) != rules.variables.num_logits:
+            raise ValueError(f"{folder / _RULES} has been changed. Train the model again.")
+        return cls(rules, circuit, features, scale, hidden, params)
+
+
+def save_rules(folder: Path, rules_file: Path, circuit: Any) -> None:
+    """Begins a model's folder, before training, so that a resumed run need not compile."""
+    folder.mkdir(exist_ok=True)
+    if circuit is not None:
+        circuit.save(folder / _CIRCUIT)
+    with output.replacing(folder / _RULES) as scratch:
+        scratch.write_bytes(rules_file.read_bytes())
+
+
+def has_rules(folder: Path) -> bool:
+    return (folder / _RULES).is_file()
+
+
+def load_circuit(folder: Path) -> Constraint | None:
+    return sof.load(folder / _CIRCUIT) if (folder / _CIRCUIT).is_file() else None
+
+
+@jax.jit(static_argnames=["hidden", "variables"])
+def network(
+    hidden: tuple[int, ...], variables: Variables, params: Any, scale: Scale, inputs: Array
+) -> Array:
+    """The logits of rows of inputs."""
+    return models.MLP(hidden, variables.num_logits).apply(params, scale.apply(inputs))
+
+
+@jax.jit(static_argnames="variables")
+def _read_logits(variables: Variables, circuit: Constraint | None, logits: Array) -> Prediction:
+    raw = sof.Independent(variables, logits)
+    outputs = raw if circuit is None else sof.condition(raw, circuit)
+    return Prediction(outputs.mode(), outputs.marginals(), raw.mode())

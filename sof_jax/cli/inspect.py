@@ -1,0 +1,157 @@
+"""`sof inspect`."""
+
+import decimal
+import math
+from pathlib import Path
+from typing import Any
+
+import jax
+import numpy as np
+
+import sof_jax as sof
+from sof_jax.cli import checking, options, output
+from sof_jax.cli.output import plural
+from sof_jax.data.cells import read_labels
+from sof_jax.data.features import Feature, read_features
+from sof_jax.data.table import read_table
+from sof_jax.logic.rules import Rules
+from sof_jax.logic.variables import NO_VALUE, Declaration, Domain, Variables
+
+MAX_SAMPLES = 10_000
+_LISTED = 40
+
+
+def run(chosen: options.Inspect) -> None:
+    rules = sof.read(Path(chosen.rules).expanduser(), chosen.variables or None)
+    variables = rules.variables
+    if not len(variables):
+        raise ValueError(f"{chosen.rules} declares no variables. Start with a line like `bool a`.")
+    if chosen.samples > MAX_SAMPLES:
+        raise ValueError(f"--samples is past the limit of {MAX_SAMPLES:,}.")
+    if chosen.output and (chosen.check or not variables.is_real or len(variables) != 2):
+        raise ValueError("--output is only for the picture of a region of two real variables.")
+    hidden = f" and {len(rules.hidden):,} hidden" if len(rules.hidden) else ""
+    size = f"{plural(len(rules), 'rule')} over {plural(len(variables), 'variable')}"
+    print(f"{chosen.rules}: {size}{hidden}")
+    if chosen.check:
+        _check_table(rules, chosen)
+    elif variables.is_real:
+        _show_region(_compile(rules, chosen), chosen)
+    else:
+        _show_variables(variables)
+        _show_circuit(_compile(rules, chosen), chosen)
+
+
+def _compile(rules: Rules, chosen: options.Inspect) -> Any:
+    try:
+        return sof.compile(rules, time_limit=chosen.time_limit)
+    except (TimeoutError, MemoryError):
+        raise ValueError(output.too_large(chosen.time_limit)) from None
+
+
+def _show_variables(variables: Variables) -> None:
+    lines, start = [], 0
+    for each in variables.declarations:
+        width = int(np.prod(each.head_shape))
+        span = f"{start}..{start + width - 1}" if width > 1 else str(start)
+        lines.append([_with_shape(each), _type(each.domain), span])
+        start += width
+    table = output.columns(["variable", "type", "logit columns"], lines, "<<<", _LISTED)
+    print(f"\n{table}\n", flush=True)
+
+
+def _with_shape(declaration: Declaration) -> str:
+    return declaration.name + (str(list(declaration.shape)) if declaration.shape else "")
+
+
+def _type(domain: Domain) -> str:
+    if domain.kind == "int":
+        return f"int in {domain.values[0]}..{domain.values[-1]}"
+    return f"enum in {{{', '.join(domain.labels)}}}" if domain.labels else domain.kind
+
+
+def _show_circuit(circuit: Any, chosen: options.Inspect) -> None:
+    variables = circuit.variables
+    assignments = math.prod(variables.sizes.tolist())
+    # `Decimal` prints an integer of any length, which `str` refuses.
+    print(f"Models    {decimal.Decimal(circuit.count)} of {output.big(assignments)} assignments")
+    print(f"Circuit   {plural(circuit.size, 'edge')}")
+    possible = np.asarray(jax.jit(lambda c: c.uniform_moments()[1])(circuit)) > 0
+    forced, excluded = [], []
+    for name, domain, slots in zip(
+        variables.names, variables.domains, variables.slots, strict=True
+    ):
+        allowed = possible[list(slots)]
+        if allowed.sum() == 1:
+            forced.append(f"{name} = {_spell(domain, domain.low + allowed.argmax())}")
+        else:
+            excluded += [
+                f"{name} = {_spell(domain, domain.low + v)}" for v in np.flatnonzero(~allowed)
+            ]
+    print(f"Forced    {output.some(forced, _LISTED) or 'none'}")
+    if excluded:
+        print(f"Never     {output.some(excluded, _LISTED)}")
+    if chosen.samples:
+        print("\nSampled models, without their false Booleans:")
+        for model in _sample(circuit, chosen).tolist():
+            values = zip(variables.names, variables.domains, model, strict=True)
+            shown = [
+                name if domain.kind == "bool" else f"{name} = {_spell(domain, value)}"
+                for name, domain, value in values
+                if value or domain.kind != "bool"
+            ]
+            print(f"  {output.some(shown, _LISTED) or '(all false)'}")
+
+
+def _spell(domain: Domain, value: int) -> str:
+    if domain.kind == "int":
+        return str(value)
+    return (domain.labels or ("false", "true"))[value]
+
+
+def _sample(constraint: Any, chosen: options.Inspect) -> np.ndarray:
+    draw = jax.jit(lambda c, seed: sof.uniform(c).sample(jax.random.key(seed), (chosen.samples,)))
+    return np.asarray(draw(constraint, chosen.seed))
+
+
+def _show_region(region: Any, chosen: options.Inspect) -> None:
+    names = region.variables.names
+    box = zip(names, *np.asarray(region.box), strict=True)
+    lines = [[name, f"{low:.6g}", f"{high:.6g}"] for name, low, high in box]
+    print(f"\n{output.columns(['variable', 'from', 'to'], lines, '<>>', _LISTED)}\n")
+    print(f"Volume    {float(region.volume):.10g} ± {float(region.error):.1g}, by {region.method}")
+    if chosen.samples:
+        lines = [[f"{x:.4g}" for x in point] for point in _sample(region, chosen)]
+        print(f"\nSampled points:\n{output.columns(names, lines, '>' * len(names), len(lines))}")
+    if len(names) == 2:
+        from sof_jax.densities.plot import draw_region  # Matplotlib is slow to import.
+        from sof_jax.training import plots
+
+        path = Path(chosen.output or f"runs/{Path(chosen.rules).stem}.png").expanduser()
+        output.refuse_to_replace(path, [Path(chosen.rules).expanduser()])
+        with output.replacing(path) as scratch, plots.figure(scratch, panel_size=(4, 4)) as panels:
+            draw_region(panels[0], region)
+        print(f"\nDrew the region in {path}")
+
+
+def _check_table(rules: Rules, chosen: options.Inspect) -> None:
+    variables = rules.variables
+    table = read_table(Path(chosen.check or "").expanduser(), variables.names)
+    columns = table.require(variables.names, "Each variable needs a column, which may be empty.")
+    if variables.is_real:
+        numbers = [Feature(name) for name in variables.names]
+        values = read_features(table, numbers, options.mark_of(chosen), float)
+        unknown = np.isnan(values)
+    else:
+        values = read_labels(table, variables, columns)
+        unknown = values == NO_VALUE
+    circuit = _compile(rules, chosen) if len(rules.hidden) and not variables.is_real else None
+    breaches = checking.find_breaches(rules, circuit, values)
+    count, gaps = int(breaches.rows.sum()), int(unknown.any(1).sum())
+    print(f"{table.path}: {count:,} of {plural(len(table), 'row')} break a rule")
+    if count:
+        print(f"\n{checking.describe(rules, breaches, np.arange(1, len(table) + 1), len(rules))}")
+    if breaches.examples and (kept := np.flatnonzero(breaches.counts == 0)).size:
+        print(f"\nNo row breaks {output.some([rules.names[rule] for rule in kept])}.")
+    if gaps:
+        print(f"Unknown values, in {plural(gaps, 'row')}, count as breaking nothing.")

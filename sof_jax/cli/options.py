@@ -1,0 +1,142 @@
+"""Each command's options. A field is a flag, and a class's docstring is the command's help."""
+
+import dataclasses
+import functools
+from collections.abc import Callable
+from typing import Any
+
+from absl import flags
+
+METHODS = ("auto", "objective", "primal_dual", "none")
+OBJECTIVES = ("semantic_loss", "fisher_rao", "bhattacharyya", "kl", "pooled_kl", "l2", "wmc")
+DEFAULT_OBJECTIVE = "semantic_loss"
+
+_LARGEST = 2**31 - 1
+_count = functools.partial(flags.DEFINE_integer, lower_bound=1, upper_bound=_LARGEST)
+_index = functools.partial(flags.DEFINE_integer, lower_bound=0, upper_bound=_LARGEST)
+
+
+def _flag(default: Any, text: str, define: Callable[..., Any] = flags.DEFINE_string) -> Any:
+    return dataclasses.field(default=default, metadata={"help": text, "define": define})
+
+
+def _choice(default: str | None, values: tuple[str, ...], text: str) -> Any:
+    return _flag(default, text, functools.partial(flags.DEFINE_enum, enum_values=values))
+
+
+def _decimal_mark() -> Any:
+    return _choice(None, ("point", "comma"), "Only for a table whose cells leave it in doubt.")
+
+
+def _variables() -> Any:
+    text = "Names for a DIMACS file's variables, or Booleans that a rule file does not declare."
+    return _flag((), text, flags.DEFINE_list)
+
+
+def _time_limit() -> Any:
+    return _flag(60, "Seconds allowed for compiling the rules.", flags.DEFINE_float)
+
+
+@dataclasses.dataclass(frozen=True)
+class Train:
+    """Trains a network under rules, and tests it beside the same network without them.
+
+    With no flags, it learns 14 labels of handwritten digits from 20 labelled images. The same
+    command resumes a run that was stopped.
+
+      sof train
+      sof train --data=table.csv --rules=rules.txt --output_dir=runs/mine
+    """
+
+    data: str = _flag(
+        "digits",
+        "digits, mnist, fashion_mnist, a table (.csv, .tsv), or an .npz with arrays x and y. In a "
+        "table, columns named like the rules' variables are labels, an empty label is unknown, "
+        "and the other columns are features.",
+    )
+    rules: str | None = _flag(None, "A rule file or a DIMACS file. The image sets have their own.")
+    output_dir: str | None = _flag(
+        None, "The folder for the model, metrics and plot. By default, one for each run in runs/."
+    )
+    method: str = _choice(
+        "auto",
+        METHODS,
+        "How the rules act in training: as an exact objective, through a learned multiplier each, "
+        "or not at all. auto is objective, or primal_dual for rules too large to compile.",
+    )
+    objective: str | None = _choice(
+        None,
+        OBJECTIVES,
+        f"The objective, by default {DEFAULT_OBJECTIVE}. pooled_kl asks each batch to cover the "
+        "valid labellings evenly, which suits balanced classes.",
+    )
+    weight: float = _flag(1, "The objective's weight against the labels.", flags.DEFINE_float)
+    seed: int = _flag(0, "Seeds the start, the batches and which images are labelled.", _index)
+    steps: int | None = _flag(None, "Training steps: by default, 1,500 to 20,000 by size.", _count)
+    batch_size: int = _flag(64, "Labelled rows a step. The rules see twice as many.", _count)
+    learning_rate: float = _flag(2e-3, "AdamW's first learning rate.", flags.DEFINE_float)
+    width: int = _flag(128, "Units in each of the network's two hidden layers.", _count)
+    baseline: bool = _flag(True, "Also train the network without the rules.", flags.DEFINE_bool)
+    ignore_columns: tuple[str, ...] = _flag(
+        (), "Columns that are no features, such as ids.", flags.DEFINE_list
+    )
+    categorical_columns: tuple[str, ...] = _flag(
+        (), "Columns whose numbers are names, such as postcodes.", flags.DEFINE_list
+    )
+    decimal_mark: str | None = _decimal_mark()
+    num_labels: int | None = _flag(
+        None, "How many images keep their labels: by default 20 digits, or 100 others.", _count
+    )
+    data_dir: str | None = _flag(None, "Local files of mnist or fashion_mnist, for no download.")
+    variables: tuple[str, ...] = _variables()
+    time_limit: float = _time_limit()
+    coordinator_address: str | None = _flag(
+        None, "On several hosts: process 0's host:port, or auto on Cloud TPU and Slurm."
+    )
+    num_processes: int | None = _flag(None, "On several hosts: how many there are.", _count)
+    process_id: int | None = _flag(None, "On several hosts: this one's number, from 0.", _index)
+
+
+@dataclasses.dataclass(frozen=True)
+class Predict:
+    """Labels new rows with a trained model. Every row obeys the rules.
+
+    The output has one row for each row of the input: its cells, labels and their probabilities.
+
+      sof predict --model_dir=runs/mine --data=new.csv --output=labelled.csv
+    """
+
+    model_dir: str = _flag("", "The folder that `sof train` wrote.")
+    data: str = _flag(
+        "", "A table, an .npz with an array x, or an image set's name for its test images."
+    )
+    output: str | None = _flag(None, "The CSV file to write. By default, standard output.")
+    decimal_mark: str | None = _decimal_mark()
+    data_dir: str | None = _flag(None, "Local files of mnist or fashion_mnist, for no download.")
+
+
+@dataclasses.dataclass(frozen=True)
+class Inspect:
+    """Shows what rules allow: variables, model count, forced values and samples.
+
+    RULES is a rule file or a DIMACS file. For real variables it shows the region, and draws one
+    of two dimensions.
+
+      sof inspect RULES
+      sof inspect RULES --check=table.csv
+    """
+
+    rules: str = _flag("", "The same as RULES.")
+    check: str | None = _flag(None, "A table in which to count the rows that break each rule.")
+    samples: int = _flag(5, "How many models to draw.", _index)
+    seed: int = _flag(0, "Seeds the samples.", _index)
+    output: str | None = _flag(
+        None, "The picture of a region. By default, runs/<name of RULES>.png."
+    )
+    decimal_mark: str | None = _decimal_mark()
+    variables: tuple[str, ...] = _variables()
+    time_limit: float = _time_limit()
+
+
+def mark_of(options: Train | Predict | Inspect) -> str | None:
+    return {"point": ".", "comma": ",", None: None}[options.decimal_mark]

@@ -1,0 +1,117 @@
+"""`sof predict`."""
+
+import codecs
+import sys
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+
+import numpy as np
+import tqdm
+
+from sof_jax.cli import options, output, run_folder
+from sof_jax.cli.classifier import Classifier
+from sof_jax.data import built_in
+from sof_jax.data.features import count_unseen, read_features
+from sof_jax.data.npz import read_npz_inputs
+from sof_jax.data.table import Table, as_text, match_names, read_table, write_table
+from sof_jax.logic.variables import Domain, Variables
+
+_CELLS_PER_BLOCK = 1 << 19
+
+
+def run(chosen: options.Predict) -> None:
+    folder, source = Path(chosen.model_dir).expanduser(), Path(chosen.data).expanduser()
+    model_folder = folder / run_folder.MODEL if (folder / run_folder.MODEL).is_dir() else folder
+    model = Classifier.load(model_folder)
+    target = Path(chosen.output).expanduser() if chosen.output else None
+    if target:
+        own_files = [*run_folder.files_of(model_folder.parent), *Classifier.files(model_folder)]
+        output.refuse_to_replace(target, [source, *own_files])
+    inputs, table = _read_inputs(chosen, source, model)
+
+    variables = model.rules.variables
+    added = _distinct(_probability_names(variables), variables.names, "{}_")
+    added = [*variables.names, *added]
+    header = [*_distinct(table.names if table else (), added, "input_{}"), *added]
+    rows = _rows(model, inputs, table, max(1, _CELLS_PER_BLOCK // len(header)))
+    if not target:
+        sys.stdout.flush()
+        write_table(codecs.getwriter("utf-8")(sys.stdout.buffer), header, rows)
+        return
+    with (
+        output.replacing(target) as scratch,
+        scratch.open("w", encoding="utf-8", newline="") as file,
+    ):
+        write_table(file, header, rows)
+    print(f"Wrote {output.plural(len(inputs), 'row')} to {target}")
+
+
+def _read_inputs(
+    chosen: options.Predict, source: Path, model: Classifier
+) -> tuple[np.ndarray, Table | None]:
+    is_table = chosen.data not in built_in.NAMES and source.suffix.lower() != ".npz"
+    if is_table != bool(model.features):
+        kind = "a table, so --data must be one" if model.features else "arrays: give an .npz"
+        raise ValueError(f"This model was trained on {kind}.")
+    if model.features:
+        table = read_table(source, [feature.name for feature in model.features])
+        inputs = read_features(table, model.features, options.mark_of(chosen))
+        for name, count in count_unseen(model.features, inputs).items():
+            rows = output.plural(count, "row")
+            print(f"Note: {name!r} is empty, rare or new to the model in {rows}.", file=sys.stderr)
+        return inputs, table
+    if chosen.data in built_in.NAMES:
+        inputs = built_in.read_images(chosen.data, chosen.data_dir)[1].images
+    else:
+        inputs = read_npz_inputs(source)
+    shape = model.scale.mean.shape
+    if inputs.shape[1:] not in (shape, (model.scale.mean.size,)):
+        raise ValueError(
+            f"The model reads rows of shape {shape}; {source}'s are {inputs.shape[1:]}."
+        )
+    return inputs.reshape(-1, *shape), None
+
+
+def _values(domain: Domain) -> list[str]:
+    return list(domain.labels or map(str, domain.values))
+
+
+def _probability_names(variables: Variables) -> list[str]:
+    """One for each logit."""
+    return [
+        f"prob_{name}{value}"
+        for name, domain in zip(variables.names, variables.domains, strict=True)
+        for value in ([""] if domain.kind == "bool" else [f"_{v}" for v in _values(domain)])
+    ]
+
+
+def _distinct(names: Sequence[str], taken: Sequence[str], pattern: str) -> list[str]:
+    """`names`, with `pattern` applied to each that could be mistaken for a name that is taken."""
+    used, result = {*taken}, []
+    for name, place in zip(names, match_names(names, taken), strict=True):
+        name = name if place is None else pattern.format(name)
+        while name and name in used:
+            name = pattern.format(name)
+        used.add(name)
+        result.append(name)
+    return result
+
+
+def _rows(
+    model: Classifier, inputs: np.ndarray, table: Table | None, size: int
+) -> Iterator[Sequence[str]]:
+    variables = model.rules.variables
+    spelled = {
+        each: np.array([*map(as_text, _values(each))], object) for each in {*variables.domains}
+    }
+    fractions = np.array([f"{step / 10_000:.4f}" for step in range(10_001)], object)
+    with tqdm.tqdm(desc="predicting", total=len(inputs), unit="row", delay=3) as bar:
+        for start in range(0, len(inputs), size):
+            block = slice(start, start + size)
+            labels, probabilities, _ = model.predict(inputs[block])
+            copied = [map(as_text, cells[block].tolist()) for cells in table.cells] if table else []
+            places = (labels - variables.lows).T
+            named = (spelled[d][at] for d, at in zip(variables.domains, places, strict=True))
+            steps = np.rint(10_000 * probabilities.T).astype(int)
+            yield from zip(*copied, *named, *fractions[steps], strict=True)
+            bar.update(len(labels))

@@ -1,0 +1,178 @@
+"""What `sof train` says before and after: text, metrics.json and plots."""
+
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from sof_jax.cli import checking, output, run_folder
+from sof_jax.cli.checking import Breaches
+from sof_jax.cli.classifier import Classifier
+from sof_jax.cli.output import plural
+from sof_jax.cli.recipe import Recipe
+from sof_jax.constraints.base import Constraint
+from sof_jax.data.dataset import Dataset, Rows
+from sof_jax.logic.rules import Rules
+from sof_jax.training import plots
+
+_PLOTTED_RULES = 8
+_SHARES = {
+    "exact_match": "rows with every label right",
+    "label_accuracy": "labels right",
+    "violation_rate": "rows that break a rule",
+}
+
+
+class Outcome(NamedTuple):
+    model: Classifier
+    history: dict[str, np.ndarray]
+
+
+def introduce(
+    name: str, data: Dataset, rules: Rules, circuit: Constraint | None, recipe: Recipe
+) -> dict[str, Any]:
+    """Prints what was read and what will be done, and returns the metrics of the labels."""
+    known = data.train.known
+    full, some = int(known.all(1).sum()), int(known.any(1).sum())
+    kinds = {"labelled": full, "partly labelled": some - full, "unlabelled": len(known) - some}
+    parts = ", ".join(f"{count:,} {kind}" for kind, count in kinds.items() if count)
+    valid = f", {data.valid.size:,} validation" if data.valid.size else ""
+    print(
+        f"Data      {name}: {len(known):,} training ({parts}){valid}, {data.test.size:,} test rows"
+    )
+    if data.features:
+        names = [
+            f"{f.name} ({plural(f.width, 'value')})" if f.categories else f.name
+            for f in data.features
+        ]
+        print(f"Features  {output.some(names)}")
+    if data.left_out:
+        print(f"Left out  {output.some([f'{n} ({why})' for n, why in data.left_out.items()])}")
+    size = (
+        "are too large to compile"
+        if circuit is None
+        else f"allow {output.big(circuit.count)} labellings"
+    )
+    print(f"Rules     {len(rules):,} over {plural(len(rules.variables), 'label')}; they {size}")
+    method = recipe.objective if recipe.method == "objective" else recipe.method
+    print(f"Method    {method}, {plural(recipe.steps, 'step')}")
+
+    metrics = {}
+    for part, rows in {"training": data.train, "validation": data.valid, "test": data.test}.items():
+        rows = rows.labelled()
+        breaches = checking.find_breaches(rules, circuit, rows.labels)
+        metrics[f"{part}_labels_breaking_rules"] = count = int(breaches.rows.sum())
+        if count:
+            print(f"\nThe labels of {plural(count, part + ' row')} break the rules:")
+            print(checking.describe(rules, breaches, rows.numbers, output.MAX_LISTED))
+    return metrics
+
+
+def score(model: Classifier, rows: Rows) -> tuple[dict[str, float], Breaches]:
+    """Shares of the rows and of their known labels, and the rules that raw outputs break."""
+    prediction, scores = model.predict(rows.inputs), {}
+    for prefix, labels in (("", prediction.labels), ("raw_", prediction.raw_labels)):
+        breaches = checking.find_breaches(model.rules, model.circuit, labels)
+        right = labels == rows.labels
+        scores[f"{prefix}exact_match"] = float((right | ~rows.known).all(1).mean())
+        scores[f"{prefix}label_accuracy"] = float(right[rows.known].mean())
+        scores[f"{prefix}violation_rate"] = float(breaches.rows.mean())
+    return scores, breaches
+
+
+def conclude(
+    folder: Path,
+    recipe: Recipe,
+    data: Dataset,
+    outcome: Outcome,
+    baseline: Outcome | None,
+    metrics: dict[str, Any],
+) -> None:
+    """Tests the models, prints the comparison, and writes the metrics and plots."""
+    rules = outcome.model.rules
+    scores, breaches = score(outcome.model, data.test)
+    compared = {"labels alone" if recipe.method == "none" else "with rules": (outcome, scores)}
+    if baseline:
+        theirs = scores if baseline is outcome else score(baseline.model, data.test)[0]
+        metrics = {**{f"baseline_{name}": value for name, value in theirs.items()}, **metrics}
+        if baseline is not outcome:
+            compared["without rules"] = baseline, theirs
+    multipliers = outcome.history["multipliers"][-1] if "multipliers" in outcome.history else None
+    broken = [
+        {"rule": rules.names[rule], "raw_test_rows": int(breaches.counts[rule])}
+        | ({} if multipliers is None else {"multiplier": float(multipliers[rule])})
+        for rule in breaches.worst_first()
+    ]
+    about = {
+        "method": recipe.method,
+        "objective": recipe.objective if recipe.method == "objective" else None,
+        "steps": recipe.steps,
+        "training_rows": data.train.size,
+        "validation_rows": data.valid.size,
+        "test_rows": data.test.size,
+        "broken_rules": broken,
+    }
+    output.write_json(folder / run_folder.METRICS, {"version": 1, **scores, **metrics, **about})
+    written = [run_folder.MODEL + "/", run_folder.METRICS, run_folder.TRAINING_PLOT]
+    _plot_training(folder / run_folder.TRAINING_PLOT, compared)
+    if multipliers is not None and len(rules):
+        _plot_rules(folder / run_folder.RULES_PLOT, rules, outcome.history)
+        written.append(run_folder.RULES_PLOT)
+
+    _print_scores(data.test.size, {name: each for name, (_, each) in compared.items()})
+    if broken:
+        header = ["rule", "test rows", "multiplier"][: len(broken[0])]
+        lines = [list(map(format, each.values(), ["", ",", ".3g"])) for each in broken]
+        print("\nRules that raw outputs still break, and decoding mends:")
+        print(output.columns(header, lines, "<>>"[: len(header)]))
+    elif not breaches.rows.any():
+        print("\nNo raw output breaks a rule.")
+    print(f"\nWrote {', '.join(written)} in {folder}")
+
+
+def _print_scores(count: int, compared: dict[str, dict[str, float]]) -> None:
+    print(f"\n{'On ' + plural(count, 'test row'):30}" + "".join(f"{n:>20}" for n in compared))
+    print(" " * 30 + f"{'raw':>10}{'decoded':>10}" * len(compared))
+    for key, title in _SHARES.items():
+        shares = (each[prefix + key] for each in compared.values() for prefix in ("raw_", ""))
+        print(f"  {title:28}" + "".join(f"{share:10.1%}" for share in shares))
+    print("Raw takes each output's best value; decoded, the best labelling that obeys the rules.")
+
+
+def _plot_training(path: Path, compared: dict[str, tuple[Outcome, dict[str, float]]]) -> None:
+    histories = {name: outcome.history for name, (outcome, _) in compared.items()}
+    first = next(iter(histories.values()))
+    losses = {f"labels, {name}": history["label_loss"] for name, history in histories.items()}
+    if "objective" in first:
+        losses["objective"] = first["objective"]
+    with (
+        output.replacing(path) as scratch,
+        plots.figure(scratch, columns=2 + ("validation" in first)) as (left, *middle, right),
+    ):
+        style = {"title": "Training loss, as a share of a guess's", "ylim": (0, None)}
+        plots.lines(left, first["step"], losses, xlabel="step", **style)
+        for panel in middle:
+            errors = {name: -history["validation"] for name, history in histories.items()}
+            plots.lines(panel, first["step"], errors, xlabel="step", title="Validation Brier score")
+        bars = {
+            "all right,\nraw": "raw_exact_match",
+            "all right,\ndecoded": "exact_match",
+            "break a rule,\nraw": "raw_violation_rate",
+        }
+        for index, (name, (_, scores)) in enumerate(compared.items()):
+            places = np.arange(len(bars)) + 0.4 * index - 0.2 * (len(compared) - 1)
+            heights = [100 * scores[key] for key in bars.values()]
+            right.bar_label(right.bar(places, heights, 0.38, label=name), fmt="%.0f")
+        right.set_xticks(range(len(bars)), bars)
+        right.set(title="Test rows, %", ylim=(0, 120), yticks=range(0, 101, 20))
+        right.legend(ncols=2, loc="upper center")
+
+
+def _plot_rules(path: Path, rules: Rules, history: dict[str, np.ndarray]) -> None:
+    """The rules that are violated most at the end."""
+    worst = np.argsort(-history["violations"][-1], kind="stable")[:_PLOTTED_RULES]
+    names = {f"{rule + 1}. {output.shorten(rules.names[rule], 32)}": rule for rule in worst}
+    with output.replacing(path) as scratch, plots.figure(scratch, columns=2) as panels:
+        for panel, key in zip(panels, ("violations", "multipliers"), strict=True):
+            curves = {name: history[key][:, rule] for name, rule in names.items()}
+            plots.lines(panel, history["step"], curves, xlabel="step", title=key.capitalize())

@@ -1,0 +1,73 @@
+"""The folder of one run: whose it is, and what it holds."""
+
+import dataclasses
+import hashlib
+import json
+import re
+from pathlib import Path
+from typing import Any
+
+from sof_jax.cli import output
+
+FORMAT_VERSION = 1
+RUN, MODEL, CHECKPOINTS = "run.json", "model", "checkpoints"
+METRICS, TRAINING_PLOT, RULES_PLOT = "metrics.json", "training.png", "rules.png"
+
+
+@dataclasses.dataclass(frozen=True)
+class RunFolder:
+    """`settings` are all that decide the result. Those that end in "_digest" stand for files."""
+
+    path: Path
+    settings: dict[str, Any]
+
+    @classmethod
+    def choose(cls, given: str | None, data: str, settings: dict[str, Any]) -> "RunFolder":
+        """By default each run has its own folder, so only the same command meets it again."""
+        text = json.dumps(settings, sort_keys=True)
+        name = re.sub(r"\W+", "_", Path(data).stem)[:40]
+        default = f"runs/{name}-{hashlib.sha256(text.encode()).hexdigest()[:6]}"
+        return cls(Path(given or default).expanduser(), json.loads(text))
+
+    def check(self) -> None:
+        """Raises if the folder holds another run, or other files that this one would replace."""
+        cure = "Nothing was changed. Choose another --output_dir"
+        if self.path.exists() and not self.path.is_dir():
+            raise ValueError(f"{self.path} is a file, not a folder. {cure}.")
+        if not (self.path / RUN).exists():
+            for name in (MODEL, CHECKPOINTS, METRICS, TRAINING_PLOT, RULES_PLOT):
+                if (self.path / name).exists():
+                    raise ValueError(f"{self.path} holds a {name} that is not this run's. {cure}.")
+            return
+        earlier = output.read_json(self.path / RUN, FORMAT_VERSION).get("settings", {})
+        differences = [
+            _difference(name, earlier.get(name), value)
+            for name, value in self.settings.items()
+            if earlier.get(name) != value
+        ]
+        if differences:
+            raise ValueError(
+                f"{self.path} holds a different run: {'; '.join(differences)}. {cure}, or repeat "
+                "that run's command to resume it."
+            )
+
+    def claim(self, sources: list[Path]) -> None:
+        """Marks the folder as this run's. `sof predict` will never write over its `sources`."""
+        self.check()
+        paths = [str(source.resolve()) for source in sources]
+        content = {"version": FORMAT_VERSION, "settings": self.settings, "sources": paths}
+        output.write_json(self.path / RUN, content)
+
+
+def files_of(folder: Path) -> list[Path]:
+    """The files that a run read and wrote."""
+    has_run = (folder / RUN).is_file()
+    sources = output.read_json(folder / RUN, FORMAT_VERSION).get("sources", []) if has_run else []
+    return [*map(Path, sources), folder / RUN, folder / METRICS]
+
+
+def _difference(name: str, was: Any, now: Any) -> str:
+    if name.endswith("_digest"):
+        return f"it had other {name.removesuffix('_digest')}"
+    was, now = ("unset" if value in (None, []) else value for value in (was, now))
+    return f"--{name} was {was} and is now {now}"

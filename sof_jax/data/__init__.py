@@ -1,0 +1,1 @@
+"""Readers of data sets: built-in images, `.npz` files and tables."""

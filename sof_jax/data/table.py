@@ -1,0 +1,219 @@
+"""Tables of text cells, read as people save them and written so that they stay text."""
+
+import csv
+import dataclasses
+import itertools
+import os
+import re
+import shutil
+import tempfile
+import unicodedata
+from collections import Counter, defaultdict
+from collections.abc import Iterable, Iterator, Sequence
+from pathlib import Path
+from typing import TextIO
+
+import duckdb
+import numpy as np
+
+from sof_jax.logic.variables import unknown_name
+
+MAX_BYTES = 2 << 30
+MAX_COLUMNS = 20_000
+MAX_CELLS = 250_000_000
+MAX_LINE_LENGTH = 2_000_000
+HEADER_LINES = 30
+"""The header must start within this many lines."""
+
+TEXT = np.dtypes.StringDType()
+_CELLS_PER_FETCH = 200_000
+_DIALECT = """quote = '"', escape = '"', comment = '', header = false, null_padding = true"""
+_FORMULA = re.compile(r"[\t\r]|\s*[=+\-@\uff1d\uff0b\uff0d\uff20]")
+_SIGNED_NUMBER = re.compile(r"\s*[+-][\d.,]+([eE][+-]?\d+)?\s*")
+
+
+@dataclasses.dataclass(frozen=True)
+class Table:
+    """The rows below a header, without the blank ones."""
+
+    path: Path
+    names: tuple[str, ...]
+    cells: np.ndarray  # [columns, rows], as typed
+    separator: str
+
+    def __len__(self) -> int:
+        return self.cells.shape[1]
+
+    def find(self, wanted: Sequence[str]) -> list[int | None]:
+        """The column of each name, or `None`."""
+        return match_names(wanted, self.names)
+
+    def require(self, wanted: Sequence[str], cure: str = "") -> list[int]:
+        """The column of each name. A missing one is an error that ends in `cure`."""
+        columns = self.find(wanted)
+        if missing := [name for name, at in zip(wanted, columns, strict=True) if at is None]:
+            taken = set(columns)
+            others = [name for column, name in enumerate(self.names) if column not in taken]
+            more = f" {len(missing) - 1:,} more are missing." if missing[1:] else ""
+            message = unknown_name(missing[0], others, "column")
+            raise ValueError(f"{self.path}: {message}{more} {cure}".rstrip())
+        return [column for column in columns if column is not None]
+
+    def bad_cell(self, column: int, row: int, problem: str) -> ValueError:
+        """The error for one cell. Rows count from 1, below the header."""
+        place = f"{self.path}, data row {row + 1}, column {self.names[column]!r}"
+        return ValueError(f"{place}: {self.cells[column, row][:60]!r} {problem}")
+
+
+def fold(text: str) -> str:
+    """`text` without the differences of letter case, character width and spacing."""
+    return " ".join(unicodedata.normalize("NFKC", text).casefold().split())
+
+
+def match_names(wanted: Sequence[str], given: Sequence[str]) -> list[int | None]:
+    """Where each wanted name stands in `given`: as it is, or else in another case or spacing."""
+    found: list[int | None] = [None] * len(wanted)
+    for key in (str, fold, lambda name: re.sub(r"(?<=\w)[ _-](?=\w)| ", "", fold(name))):
+        taken, places = set(found), defaultdict(list)
+        for place, name in enumerate(given):
+            if place not in taken:
+                places[key(name)].append(place)
+        rivals = Counter(key(name) for name, at in zip(wanted, found, strict=True) if at is None)
+        for index, name in enumerate(wanted):
+            if found[index] is None and rivals[key(name)] == len(places[key(name)]) == 1:
+                found[index] = places[key(name)][0]
+    return found
+
+
+def read_table(path: str | os.PathLike[str], known: Sequence[str]) -> Table:
+    """Reads a UTF-8 table whose header is the first line that names the most `known` columns."""
+    path = Path(path)
+    if path.stat().st_size > MAX_BYTES:
+        raise ValueError(f"{path} is past the limit of {MAX_BYTES >> 30} GiB; split it.")
+    settings = {"autoinstall_known_extensions": False, "autoload_known_extensions": False}
+    with (
+        path.open(encoding="utf-8-sig") as file,
+        tempfile.TemporaryDirectory() as folder,
+        duckdb.connect(config={**settings, "temp_directory": folder}) as database,
+    ):
+        # DuckDB reads a copy, as it would take the user's file name for a pattern or a URL.
+        copy = Path(folder, "table.csv")
+        try:
+            lines = list(itertools.islice(_short_lines(file, path), HEADER_LINES))
+            names, separator, end = _find_header(database, copy, lines, known, path)
+            with copy.open("w", encoding="utf-8", newline="\n") as body:
+                body.writelines(["\n"] * end + lines[end:])
+                shutil.copyfileobj(file, body)
+            cells = _read_cells(database, copy, len(names), separator, path)
+        except UnicodeDecodeError:
+            raise ValueError(f"{path} is not UTF-8 text; save it as 'CSV UTF-8'.") from None
+        except duckdb.Error as error:
+            raise ValueError(_explain(error, path)) from None
+    return _tidy(Table(path, (*names, ""), cells, separator))
+
+
+def write_table(file: TextIO, header: Sequence[str], rows: Iterable[Sequence[str]]) -> None:
+    """Writes comma-separated rows, which have been through `as_text` wherever users wrote them."""
+    csv.writer(file).writerows(itertools.chain([map(as_text, header)], rows))
+
+
+def as_text(cell: str) -> str:
+    """`cell`, after an apostrophe if a spreadsheet would run it as a formula.
+
+    >>> as_text("=1+1"), as_text("-1.5")
+    ("'=1+1", '-1.5')
+    """
+    return f"'{cell}" if _FORMULA.match(cell) and not _SIGNED_NUMBER.fullmatch(cell) else cell
+
+
+def _short_lines(file: TextIO, path: Path) -> Iterator[str]:
+    while line := file.readline(MAX_LINE_LENGTH):
+        if len(line) == MAX_LINE_LENGTH:
+            raise ValueError(f"{path} has a line past the limit of {len(line):,} characters.")
+        yield line
+
+
+def _find_header(
+    database: duckdb.DuckDBPyConnection,
+    scratch: Path,
+    lines: list[str],
+    known: Sequence[str],
+    path: Path,
+) -> tuple[list[str], str, int]:
+    """The names, their separator and the number of the header's last line.
+
+    DuckDB sniffs each line alone: over a whole file, it takes decimal commas for separators.
+    """
+    best, header = 0, None
+    for start in range(len(lines)):
+        ends = range(start + 1, len(lines) + 1)
+        end = next((e for e in ends if "".join(lines[start:e]).count('"') % 2 == 0), None)
+        text = "".join(lines[start:end])
+        if end is None or not text.strip():
+            continue
+        if len(re.findall(r"[,;\t|]", text)) > 2 * MAX_COLUMNS:
+            raise ValueError(f"{path} is past the limit of {MAX_COLUMNS:,} columns.")
+        scratch.write_text(text, encoding="utf-8")
+        sniff = f"SELECT Delimiter FROM sniff_csv(?, all_varchar = true, {_DIALECT})"
+        separator = database.execute(sniff, [str(scratch)]).fetchall()[0][0]
+        row = next(csv.reader([text], delimiter=separator, skipinitialspace=True))
+        names = [name.strip() for name in row]
+        score = sum(at is not None for at in match_names(known, list(dict.fromkeys(names))))
+        if score > best:
+            best, header = score, (names, separator, end)
+        if score == len(known):
+            break
+    if header is None:
+        raise ValueError(
+            f"{path} has no header: none of its first lines names a column such as {known[0]!r}."
+        )
+    if len(header[0]) > MAX_COLUMNS:
+        raise ValueError(f"{path} is past the limit of {MAX_COLUMNS:,} columns.")
+    return header
+
+
+def _read_cells(
+    database: duckdb.DuckDBPyConnection, body: Path, width: int, separator: str, path: Path
+) -> np.ndarray:
+    """`[width + 1, rows]`: the last column catches cells that stand beyond the header."""
+    columns = {f"c{column}": "VARCHAR" for column in range(width + 1)}
+    result = database.execute(
+        f"""SELECT coalesce(COLUMNS(*), '') FROM read_csv(
+            ?, columns = ?, delim = ?, auto_detect = false, parallel = false, {_DIALECT})""",
+        [str(body), columns, separator],
+    )
+    blocks, count = [np.empty((width + 1, 0), TEXT)], 0
+    while rows := result.fetchmany(1 + _CELLS_PER_FETCH // width):
+        if (count := count + len(rows) * width) > MAX_CELLS:
+            raise ValueError(f"{path} is past the limit of {MAX_CELLS:,} cells; split it.")
+        blocks.append(np.array([row for row in rows if "".join(row).strip()], TEXT).T)
+    return np.concatenate([block for block in blocks if block.size] or blocks[:1], axis=1)
+
+
+def _tidy(table: Table) -> Table:
+    """Drops the nameless columns at the end, and refuses a table whose columns are unclear."""
+    width = 1 + max(column for column, name in enumerate(table.names) if name)
+    for column in range(width, len(table.names)):
+        if (rows := np.flatnonzero(np.strings.strip(table.cells[column]) != "")).size:
+            raise ValueError(
+                f"{table.path}, data row {rows[0] + 1} has more cells than the header has names. "
+                f"Name every column, and put a cell that holds {table.separator!r} in quotes."
+            )
+    for name, times in Counter(filter(None, table.names)).items():
+        if times > 1:
+            raise ValueError(f"{table.path} has {times} columns named {name!r}; rename them.")
+    if not len(table):
+        raise ValueError(f"{table.path} has no rows below its header.")
+    return dataclasses.replace(table, names=table.names[:width], cells=table.cells[:width])
+
+
+def _explain(error: duckdb.Error, path: Path) -> str:
+    """DuckDB's message, without its advice on options that our users do not have."""
+    line = re.search(r"Error on Line: (\d+)", str(error))
+    causes = {
+        "Expected Number of Columns": "it has more cells than the header has names",
+        "unterminated quote": "a double quote opens a cell and does not close it",
+        "Maximum line size": f"it is past the limit of {MAX_LINE_LENGTH:,} characters",
+    }
+    cause = next((causes[key] for key in causes if key in str(error)), str(error).split("\n")[0])
+    return f"{path}{f', line {line[1]}' if line else ''} cannot be read: {cause}."
