@@ -20,12 +20,15 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from sof_jax.conditioning import condition, uniform  # noqa: F401  TEMPORARY
-from sof_jax.densities import pairs as continuous
 from sof_jax.distributions import arguments
 from sof_jax.distributions import pairs as discrete
 from sof_jax.distributions.base import TooManyModels
 from sof_jax.distributions.numerics import jitted, override, round_into
+
+try:  # TEMPORARY
+    from sof_jax.densities import pairs as continuous
+except ImportError:
+    continuous = None
 
 
 def fisher_rao(
@@ -153,7 +156,7 @@ def _evaluate(
 ) -> Array:
     if num_samples is not None and num_samples < 1:
         raise ValueError(f"`num_samples` must be at least 1, got {num_samples}.")
-    if continuous.is_continuous(p, q):
+    if continuous and continuous.is_continuous(p, q):
         return objective(_continuous_pair(p, q, key=key, num_samples=num_samples))
     p, q = arguments.checked(p), arguments.checked(q)
     assuming = functools.partial(_evaluate_discrete, objective, p, q, key, num_samples)
