@@ -35,3 +35,12 @@ def data_dir():
 def circuits_dir():
     """Constraint files that other people wrote, with their counts in COUNTS.tsv."""
     return _folder("SOF_CIRCUITS_DIR")
+
+
+@pytest.fixture
+def one_device():
+    """Keeps `training.fit` on one of the simulated devices, which is much quicker."""
+    import jax
+
+    with jax.default_device(jax.devices()[0]):
+        yield
