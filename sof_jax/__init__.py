@@ -5,7 +5,7 @@ from typing import Any
 
 _MODULES = (
     "logic.variables logic.rules logic.api constraints.compile constraints.stack "
-    "constraints.storage distributions objectives lagrangian soft_logic compilers.maxsat "
+    "constraints.storage conditioning distributions objectives lagrangian soft_logic compilers.maxsat "
     "constraints.sequences densities"
 ).split()
 

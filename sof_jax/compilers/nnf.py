@@ -28,6 +28,25 @@ class Nnf(NamedTuple):
     gates: list[Gate]
     root: int
 
+    @property
+    def first_gate(self) -> int:
+        return FIRST_SLOT + self.variables.num_slots
+
+    def uses(self) -> list[int]:
+        """For each node, how many gates below the root read it. The root has one use."""
+        uses = [0] * (self.first_gate + len(self.gates))
+        uses[self.root] = 1
+        for node, gate in zip(reversed(range(len(uses))), reversed(self.gates), strict=False):
+            if uses[node]:
+                for each in gate.inputs:
+                    uses[each] += 1
+        return uses
+
+    def live_gates(self) -> list[tuple[int, Gate]]:
+        """The gates that the root depends on, with their numbers, inputs first."""
+        uses = self.uses()
+        return [(node, gate) for node, gate in enumerate(self.gates, self.first_gate) if uses[node]]
+
 
 class NnfBuilder:
     """Builds an `Nnf` from the leaves up, folding constants and sharing equal gates."""

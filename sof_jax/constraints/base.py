@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import abc
 from collections.abc import Mapping
-from typing import Any, NamedTuple
+from typing import Any, ClassVar, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -34,6 +34,8 @@ class Constraint(abc.ABC):
     """
 
     variables: Variables
+    exact_marginals: ClassVar[bool] = False
+    """Whether `uniform_moments` gives exactly 0 to the slots that no model takes, and no others."""
 
     @property
     @abc.abstractmethod
@@ -67,6 +69,18 @@ class Constraint(abc.ABC):
     def listing(self) -> Listing | None:
         """The models, if they are known to be few enough to list."""
         return None
+
+    def flat_logits(self, logits: ArrayLike) -> ArrayLike:
+        """Logits as `[..., num_logits]`, from any other layout that this constraint accepts."""
+        return logits
+
+    def by_position(self, flat: Array) -> Array:
+        """The inverse of `flat_logits`."""
+        return flat
+
+    def unclamped(self) -> tuple[Constraint, Array | None]:
+        """The constraint under a `clamp`, and the weights, 0 or -inf, that make this one of it."""
+        return self, None
 
     def log_partition(self, weights: Array) -> Array:
         """`A(w)`: the log of the total weight of the models."""
@@ -105,8 +119,7 @@ class Constraint(abc.ABC):
 
     def contains(self, assignments: ArrayLike) -> Array:
         """Which assignments `[..., variables]` are models."""
-        taken = slots.indicators(self.variables, assignments)
-        return self.log_partition(jnp.where(taken, 0.0, -jnp.inf)) > -jnp.inf
+        return _contains(self, jnp.asarray(assignments))
 
     def clamp(self, assignments: ArrayLike, known: ArrayLike) -> Constraint:
         """Per-example constraints over the same variables, fixed to `assignments` where `known`."""
@@ -122,6 +135,12 @@ class Constraint(abc.ABC):
         from sof_jax.constraints import evidence
 
         return evidence.given(self, observed)
+
+
+@jax.jit
+def _contains(constraint: Constraint, assignments: Array) -> Array:
+    taken = slots.indicators(constraint.variables, assignments)
+    return constraint.log_partition(jnp.where(taken, 0.0, -jnp.inf)) > -jnp.inf
 
 
 def or_no_value(found: Array, assignments: Array) -> Array:

@@ -1,4 +1,4 @@
-"""Log-weights `[..., slots]`: one for each value of each variable, as `Variables.slots` orders them.
+"""Log-weights `[..., slots]`: one for each value of each variable, in `Variables.slots` order.
 
 Unlike a logit, a weight can rule out either value of a Boolean, and weights add without
 meeting `inf - inf`. They lie in `[-inf, inf)`.
@@ -15,6 +15,8 @@ from jax import Array
 from jax.typing import ArrayLike
 
 from sof_jax.logic.variables import NO_VALUE, Variables
+
+_MAX_SLICES = 4
 
 
 def as_float(x: ArrayLike) -> Array:
@@ -79,7 +81,7 @@ def per_variable(reduce: Callable[..., Array], variables: Variables, slots: Arra
 
 def spread(variables: Variables, values: Array) -> Array:
     """Repeats each variable's entry over its slots: `[..., variables]` to `[..., slots]`."""
-    return take(values, _layout(variables).owners)
+    return take(values, variables.slot_owners)
 
 
 def indicators(variables: Variables, assignments: ArrayLike) -> Array:
@@ -87,7 +89,8 @@ def indicators(variables: Variables, assignments: ArrayLike) -> Array:
     assignments = jnp.asarray(assignments)
     variables.check_width(assignments.shape, len(variables), "values")
     taken = spread(variables, assignments)
-    return taken == jnp.broadcast_to(_layout(variables).values, taken.shape)
+    values = variables.lows[variables.slot_owners] + variables.slot_indices
+    return taken == jnp.broadcast_to(values, taken.shape)
 
 
 def score(variables: Variables, weights: Array, assignments: ArrayLike) -> Array:
@@ -105,12 +108,13 @@ def choose(variables: Variables, scores: Array) -> Array:
 
 
 def take(x: Array, index: np.ndarray) -> Array:
-    """`x[..., index]` for a fixed index: a slice where it can be, which is faster to run."""
+    """`x[..., index]` for a fixed index. A few slices beat a gather, whose gradient scatters."""
     flat = index.ravel()
-    start = int(flat[0]) if flat.size else 0
-    if np.array_equal(flat, np.arange(start, start + flat.size)):
-        return x[..., start : start + flat.size].reshape(*x.shape[:-1], *index.shape)
-    return x.at[..., index].get(mode="promise_in_bounds")
+    jumps = np.flatnonzero(np.diff(flat) != 1) + 1
+    if len(jumps) >= _MAX_SLICES:
+        return x.at[..., index.astype(np.int32)].get(mode="promise_in_bounds")
+    runs = [x[..., run[0] : run[-1] + 1] for run in np.split(flat, jumps) if run.size]
+    return jnp.concatenate(runs or [x[..., :0]], axis=-1).reshape(*x.shape[:-1], *index.shape)
 
 
 class _Layout(NamedTuple):
@@ -120,8 +124,6 @@ class _Layout(NamedTuple):
     tables: list[np.ndarray]  # [variables, size]: the slots of each later group
     slot_order: np.ndarray  # From the groups' slots, end to end, back to slot order.
     variable_order: np.ndarray  # The same for variables.
-    owners: np.ndarray  # [slots]: each slot's variable
-    values: np.ndarray  # [slots]: each slot's value, as in an assignment
 
 
 @functools.lru_cache(maxsize=128)
@@ -133,14 +135,11 @@ def _layout(variables: Variables) -> _Layout:
     pairs, *tables = (np.array([variables.slots[i] for i in group], int) for group in groups)
     pairs = pairs.reshape(-1, 2)
     grouped_slots = np.concatenate([pairs.T.ravel(), *(table.ravel() for table in tables)])
-    by_slot = np.argsort([slot for slots in variables.slots for slot in slots])
     return _Layout(
         true_slots=pairs[:, 1],
         tables=tables,
         slot_order=np.argsort(grouped_slots),
         variable_order=np.argsort(np.concatenate(groups)),
-        owners=np.repeat(np.arange(len(variables)), variables.sizes)[by_slot],
-        values=np.array([v for each in variables.domains for v in each.values], np.int32)[by_slot],
     )
 
 

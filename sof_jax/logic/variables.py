@@ -190,6 +190,19 @@ class Variables:
             for domain, start in zip(self.domains, starts, strict=True)
         )
 
+    @cached_property
+    def slot_owners(self) -> np.ndarray:
+        """The variable of each slot."""
+        widths = np.diff(self.columns)
+        return np.r_[np.flatnonzero(self.is_boolean), np.repeat(np.arange(len(self)), widths)]
+
+    @cached_property
+    def slot_indices(self) -> np.ndarray:
+        """Which of its variable's values each slot stands for, counted from 0."""
+        owners = self.slot_owners[self.num_booleans :]
+        indices = np.arange(self.num_logits) - self.columns[owners] + self.is_boolean[owners]
+        return np.r_[np.zeros(self.num_booleans), indices].astype(np.int32)
+
     def positions(self, name: str) -> np.ndarray:
         """Where a variable, an array or an element stands in an assignment, in its own shape."""
         if name in self.index:
