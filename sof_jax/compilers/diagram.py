@@ -9,7 +9,6 @@ from __future__ import annotations
 
 import bisect
 import functools
-import heapq
 import os
 import tempfile
 from collections import defaultdict
@@ -25,6 +24,9 @@ from sof_jax.logic.formula import Formula, Term
 from sof_jax.logic.rules import Rules
 
 _CALL_COST = 3  # A call from Python takes about as long as making this many elements.
+_BATCH_SIZE = 128
+
+Operator = Callable[[Node, Node], Node]
 
 
 class Problem(NamedTuple):
@@ -55,7 +57,7 @@ class Diagram(Gates):
 
         # Gap `g` is the vtree node between the leaves `g` and `g + 1`.
         self._depths: list[int] = []
-        self._steps: list[tuple[int, int]] = []
+        self._steps: list[tuple[int, int | None]] = []
         self._lay_out(tree, 0, 0)
         self._formulas = defaultdict(list)
         last_use: dict[str, tuple[int, int]] = {}
@@ -70,7 +72,7 @@ class Diagram(Gates):
             self._forgotten[self._ancestor(*ends)] += self._bits[name]
         self._steps.reverse()
         self._results: list[Node] = []
-        self._pending: list[tuple[int, int, Node]] = []
+        self._pending: list[Node] = []
 
     @property
     def work(self) -> int:
@@ -94,38 +96,48 @@ class Diagram(Gates):
             return False
         return True
 
-    def _finish(self, place: int, num_children: int) -> None:
-        """Conjoins all that belongs at a vtree node, smallest first. It can be cut off anywhere."""
-        pending, formulas = self._pending, self._formulas[place]
-        while formulas:
-            self._push(self.translate(formulas[-1]))
-            formulas.pop()
+    def _finish(self, place: int, num_children: int | None) -> None:
+        """Conjoins all that belongs at a vtree node. It can be cut off and called again."""
         if num_children:
-            self._push(self.conjoin(self._results[-2:]))
-            del self._results[-2:]
-            self._steps[-1] = place, 0
-        while len(pending) > 1:
-            self.spend(1)
-            self._push(heapq.heappop(pending)[-1] & heapq.heappop(pending)[-1])
-            self._collect()
-        result = pending.pop()[-1] if pending else self.true
+            self._results[-2:] = [self._results[-2] & self._results[-1]]
+        elif num_children == 0:
+            self._results.append(self.true)
+        self._steps[-1] = place, None
+        formulas, pending = self._formulas.get(place), self._pending
+        while formulas:
+            pending.append(self.translate(formulas[-1]))
+            formulas.pop()
+        if pending:
+            pending[:] = self._batches(self._manager.conjoin, pending)
+        while pending:
+            self._results[-1] = self._apply(self._manager.conjoin, self._results[-1], pending[-1])
+            pending.pop()
         for bit in self._forgotten.pop(place, ()):
-            result = self._manager.exists(bit, result)
-        self._results.append(result)
+            self._results[-1] = self._manager.exists(bit, self._results[-1])
 
-    def _push(self, node: Node) -> None:
-        self._work += 1
-        is_alone = not (self._pending or self._formulas[self._steps[-1][0]])
-        heapq.heappush(self._pending, (0 if is_alone else node.size(), self._work, node))
+    def _batches(self, operator: Operator, nodes: Sequence[Node]) -> list[Node]:
+        """Joins neighbours while they are small, since joining two large diagrams can explode."""
+        large = []
+        while len(nodes) > 1:
+            self.spend(len(nodes) // 2)
+            small: list[Node] = []
+            for node in nodes:
+                (small if node.size() <= _BATCH_SIZE else large).append(node)
+            nodes = [*map(operator, small[::2], small[1::2]), *small[len(small) & ~1 :]]
+        return [*large, *nodes]
 
-    def _collect(self) -> None:
-        if (size := self._manager.size()) > self._collect_at:
+    def _apply(self, operator: Operator, whole: Node, part: Node) -> Node:
+        """PySDD cannot be stopped, so a step that might take very long waits for a large budget."""
+        size = part.size()
+        self.spend(1, risk=whole.size() * size // _BATCH_SIZE if size > 8 else 0)
+        if (allocated := self._manager.size()) > self._collect_at:
             self._manager.garbage_collect()
-            self._work += size - self._manager.size()
+            self._work += allocated - self._manager.size()
             self._collect_at = max(self._collect_at, 4 * self._manager.size())
+        return operator(whole, part)
 
-    def spend(self, steps: int) -> None:
-        if self.work + _CALL_COST * steps > self._budget:
+    def spend(self, steps: int, risk: int = 0) -> None:
+        if self.work + _CALL_COST * steps + risk > self._budget:
             raise _OverBudget
         self._work += _CALL_COST * steps
 
@@ -133,18 +145,20 @@ class Diagram(Gates):
         return ~node
 
     def conjoin(self, nodes: Sequence[Node]) -> Node:
-        return self._fold(self._manager.conjoin, nodes) if nodes else self.true
+        return self._join(self._manager.conjoin, nodes)
 
     def disjoin(self, nodes: Sequence[Node]) -> Node:
-        return self._fold(self._manager.disjoin, nodes) if nodes else self.false
+        return self._join(self._manager.disjoin, nodes)
 
-    def _fold(self, apply: Callable[[Node, Node], Node], nodes: Sequence[Node]) -> Node:
-        if len(nodes) == 1:
-            return nodes[0]
-        middle = len(nodes) // 2
-        left, right = self._fold(apply, nodes[:middle]), self._fold(apply, nodes[middle:])
-        self.spend(1)
-        return apply(left, right)
+    def _join(self, operator: Operator, nodes: Sequence[Node]) -> Node:
+        parts = self._batches(operator, nodes) if len(nodes) > 2 else nodes
+        return functools.reduce(functools.partial(self._apply, operator), parts)
+
+    def select(self, cases: Sequence[tuple[Node, Node]]) -> Node:
+        self.spend(len(cases))
+        if len(cases) < 2:
+            return cases[0][0] & cases[0][1] if cases else self.false
+        return self.select(cases[: len(cases) // 2]) | self.select(cases[len(cases) // 2 :])
 
     def among(self, variable: str, values: frozenset[int]) -> Node:
         if (variable, values) not in self._sets:
@@ -214,24 +228,22 @@ class Diagram(Gates):
             file.flush()
             return sdd.SddManager.from_vtree(sdd.Vtree.from_file(os.fsencode(file.name)))
 
-    @property
-    def can_minimize(self) -> bool:
-        """A search for a better vtree would part the bits of a variable."""
-        return all(len(bits) == 1 for bits in self._bits.values())
-
-    def minimize(self) -> None:
-        """One pass of PySDD's vtree search, bounded by sizes and not by the clock."""
+    def minimize(self) -> bool:
+        """One pass of PySDD's vtree search, unless it might part the bits of a variable."""
+        if self._manager.var_count() > len(self._names):
+            return False
         manager = self._manager
         self._sets.clear()
         manager.set_vtree_search_convergence_threshold(100)
         for kind in ("search", "fragment", "operation", "apply"):
-            getattr(manager, f"set_vtree_{kind}_time_limit")(1_000_000)
+            getattr(manager, f"set_vtree_{kind}_time_limit")(1_000_000)  # Sizes bound it, not time.
         manager.minimize_limited()
+        return True
 
     def export(self, builder: nnf.NnfBuilder) -> int:
         """Adds the finished diagram to a circuit, and returns its root there."""
         owners = [name for name in self._names for _ in self._bits[name]]  # Of bits 1, 2, ...
-        index, has_codes = self._variables.index, not self.can_minimize
+        index, has_codes = self._variables.index, len(owners) > len(self._names)
 
         @functools.cache
         def codes(node: Node, bits: range) -> int:

@@ -1,32 +1,25 @@
-"""Compiles discrete rules to a circuit."""
+"""Compiles discrete rules to a circuit, in the worker process."""
 
-from __future__ import annotations
-
-import math
-
-from sof_jax.compilers import nnf, vtree, worker
-from sof_jax.compilers.diagram import Diagram, Problem
-from sof_jax.compilers.translation import conjuncts
-from sof_jax.logic import algebra
+from sof_jax.compilers import worker
+from sof_jax.compilers.nnf import Nnf
 from sof_jax.logic.rules import Rules
 
 
-def compile_rules(rules: Rules, time_limit: float) -> nnf.Nnf:
+def compile_rules(rules: Rules, time_limit: float) -> Nnf:
+    """A circuit with the models of `rules`, over `rules.variables`. It is the same in every run.
+
+    Raises:
+        ValueError: The rules have no model. The message names a small set that conflict.
+        TimeoutError, MemoryError: The rules are too large to compile.
+    """
+    if not len(rules.variables):
+        raise ValueError("The rules have no variables to predict. Declare some, as in `bool a, b`.")
+    if rules.variables.is_real:
+        raise ValueError(f"{rules.variables} are real, and a circuit needs discrete variables.")
     return worker.run(_compile, rules, time_limit=time_limit)
 
 
-def _compile(rules: Rules) -> nnf.Nnf:
-    from sof_jax.compilers import sat
+def _compile(rules: Rules) -> Nnf:
+    from sof_jax.compilers import search  # Only the worker loads the solvers.
 
-    formulas = conjuncts(each for rule in rules.rules for each in rule.instances)
-    builder = nnf.NnfBuilder(rules.variables)
-    if algebra.FALSE in formulas:
-        raise sat.conflict(rules)
-    if not formulas:
-        return builder.finish(nnf.TRUE)
-    problem = Problem(rules, formulas, [algebra.scope(each) for each in formulas])
-    diagram = Diagram(problem, vtree.by_elimination(problem.scopes))
-    diagram.advance(math.inf)
-    if (root := diagram.export(builder)) == nnf.FALSE:
-        raise sat.conflict(rules)
-    return builder.finish(root)
+    return search.smallest_circuit(rules)

@@ -52,6 +52,10 @@ class Gates(abc.ABC):
     def arrange(self, addends: list[tuple[Term, Part]]) -> Part:
         """Joins the parts of a sum in the order and grouping that suit these gates."""
 
+    def select(self, cases: Sequence[tuple[Node, Node]]) -> Node:
+        """Both nodes of some pair hold. No two pairs hold at once."""
+        return self.disjoin([self.conjoin(pair) for pair in cases])
+
     def spend(self, steps: int) -> None:  # noqa: B027
         """Told of work that makes no gates, ahead of it."""
 
@@ -104,29 +108,26 @@ class Gates(abc.ABC):
                 node = self.translate(formula)
                 return {0: self.negate(node), 1: node}
             case f.Power(base, exponent):
-                return self._merge((v**exponent, n) for v, n in self._table(base, modulus).items())
+                return self._map(lambda value: value**exponent, self._table(base, modulus))
             case f.Divide("%", dividend, divisor):
-                table = self._table(dividend, divisor)
-                return self._merge((v % divisor, n) for v, n in table.items())
+                return self._map(lambda value: value % divisor, self._table(dividend, divisor))
             case f.Divide(_, dividend, divisor):
-                return self._merge((v // divisor, n) for v, n in self._table(dividend).items())
+                return self._map(lambda value: value // divisor, self._table(dividend))
+        assert isinstance(term, f.Sum | f.Product), term
         combine = operator.add if isinstance(term, f.Sum) else operator.mul
         tables = [self._table(each, modulus) for each in term.operands]
         return algebra.fold(functools.partial(self._convolve, combine, modulus), tables)
 
+    def _map(self, function: Callable[[Any], Any], table: Table) -> Table:
+        return self._convolve(lambda value, _: function(value), 0, table, {0: self.true})
+
     def _convolve(self, combine: Callable[..., Any], modulus: int, a: Table, b: Table) -> Table:
         self.spend(len(a) * len(b))
-        return self._merge(
-            (combine(u, v) % modulus if modulus else combine(u, v), self.conjoin([a[u], b[v]]))
-            for u, v in itertools.product(a, b)
-        )
-
-    def _merge(self, cases: Iterable[tuple[Any, Node]]) -> Table:
-        grouped = defaultdict(list)
-        for value, node in cases:
-            if node != self.false:
-                grouped[value].append(node)
-        return {value: self.disjoin(nodes) for value, nodes in grouped.items()}
+        cases = defaultdict(list)
+        for u, v in itertools.product(a, b):
+            cases[combine(u, v) % modulus if modulus else combine(u, v)].append((a[u], b[v]))
+        table = {value: self.select(pairs) for value, pairs in cases.items()}
+        return {value: node for value, node in table.items() if node != self.false}
 
 
 def linear_form(left: Term, right: Term) -> tuple[list[tuple[Any, Term]], Any]:
@@ -228,15 +229,16 @@ class Subtotal(Part):
         certain = left.span(low - right.low, high - right.high)  # Whatever the right part is.
         cases, open_ = [], list[int]()
         if certain:
-            cases.append(left.within(left.values[certain[0]], left.values[certain[-1]]))
+            ends = left.values[certain[0]], left.values[certain[-1]]
+            cases.append((left.within(*ends), self.gates.true))
             open_ += [*range(possible.start, certain.start), *range(certain.stop, possible.stop)]
         else:
             open_ += possible
         self.gates.spend(1 + len(open_))
         for value in map(left.values.__getitem__, open_):
             if (rest := right.within(low - value, high - value)) != self.gates.false:
-                cases.append(self.gates.conjoin([left.within(value, value), rest]))
-        return self.gates.disjoin(cases)
+                cases.append((left.within(value, value), rest))
+        return self.gates.select(cases)
 
 
 def conjuncts(formulas: Iterable[Formula]) -> list[Formula]:

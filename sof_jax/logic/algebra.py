@@ -217,3 +217,27 @@ def divide(operator: Literal["//", "%"], dividend: Term, divisor: int) -> Term:
     if isinstance(dividend, f.Number):
         return number(dividend.value // divisor if operator == "//" else dividend.value % divisor)
     return f.Divide(operator, dividend, divisor)
+
+
+def substitute(node: Any, values: Mapping[str, int], domains: Mapping[str, Domain]) -> Any:
+    """A discrete formula or term with some of its variables set to `values`."""
+    parts = [substitute(child, values, domains) for child in children(node)]
+    match node:
+        case f.Is(variable, allowed) if variable in values:
+            return f.Constant(values[variable] in allowed)
+        case f.Value(variable) if variable in values:
+            return number(values[variable])
+        case f.Count(_, low, high):
+            return count(parts, low, high)
+        case f.Compare(relation):
+            return compare(relation, parts[0], parts[1], domains)
+        case f.Power(_, exponent):
+            return power(parts[0], exponent)
+        case f.Divide(operator, _, divisor):
+            return divide(operator, parts[0], divisor)
+        case f.Iff():
+            return iff(*parts)
+        case f.Not() | f.Indicator():
+            return (negate if isinstance(node, f.Not) else indicator)(*parts)
+    joins: dict[type, Any] = {f.And: conjoin, f.Or: disjoin, f.Sum: add, f.Product: multiply}
+    return joins[type(node)](parts) if parts else node
