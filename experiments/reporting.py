@@ -85,7 +85,9 @@ def run(main: Callable[[_S], Any], settings: type[_S]) -> None:
         int: flags.DEFINE_integer,
         float: flags.DEFINE_float,
         str: flags.DEFINE_string,
-        tuple: flags.DEFINE_list,
+        tuple: lambda name, default, *args, **options: flags.DEFINE_list(
+            name, list(default), *args, **options
+        ),
     }
     holders = [
         define[type(each.default)](
