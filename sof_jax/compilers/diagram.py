@@ -37,87 +37,58 @@ class Problem(NamedTuple):
     scopes: list[list[str]]
 
 
-class _OverBudget(Exception):
-    pass
-
-
 class Diagram(Gates):
-    """Conjoins the formulas from the vtree's leaves up, in as many sittings as it takes."""
+    """Conjoins the formulas from the vtree's leaves up, and tells `report` its work as it goes."""
 
-    def __init__(self, problem: Problem, tree: vtree.Vtree) -> None:
+    def __init__(self, problem: Problem, tree: vtree.Vtree, report: Callable[[int], None]) -> None:
         super().__init__(problem.rules.domains)
-        self._variables = problem.rules.variables
         self._names = vtree.leaves(tree)
         self._rank = {name: rank for rank, name in enumerate(self._names)}
+        self._depths = vtree.gap_depths(tree)
         self._bits: dict[str, range] = {}
         self._manager = self._make_manager(tree)
         self.true, self.false = self._manager.true(), self._manager.false()
         self._sets: dict[tuple[str, frozenset[int]], Node] = {}
-        self._work, self._budget, self._collect_at = 0, 0.0, 1 << 20
+        self._report, self._work, self._collect_at = report, 0, 1 << 20
 
-        # Gap `g` is the vtree node between the leaves `g` and `g + 1`.
-        self._depths: list[int] = []
-        self._steps: list[tuple[int, int | None]] = []
-        self._lay_out(tree, 0, 0)
+        # A formula joins at the lowest vtree node above its variables. A hidden variable is
+        # projected out at the highest node where one of its formulas joins.
         self._formulas = defaultdict(list)
-        last_use: dict[str, tuple[int, int]] = {}
+        reach: dict[str, tuple[int, ...]] = {}
         for formula, scope in zip(problem.formulas, problem.scopes, strict=True):
             ranks = [self._rank[name] for name in scope]
-            self._formulas[self._ancestor(min(ranks), max(ranks))].append(formula)
+            ends = min(ranks), max(ranks)
+            self._formulas[self._ancestor(*ends)].append(formula)
             for name in filter(problem.rules.hidden.index.__contains__, scope):
-                low, high = last_use.get(name, (ranks[0], ranks[0]))
-                last_use[name] = min(low, *ranks), max(high, *ranks)
-        self._forgotten = defaultdict(list)
-        for name, ends in last_use.items():
-            self._forgotten[self._ancestor(*ends)] += self._bits[name]
-        self._steps.reverse()
-        self._results: list[Node] = []
-        self._pending: list[Node] = []
+                low, *_, high = sorted(reach.get(name, ()) + ends)
+                reach[name] = low, high
+        self._projected = defaultdict(list)
+        for name, (low, high) in reach.items():
+            self._projected[self._ancestor(low, high)] += self._bits[name]
 
-    @property
-    def work(self) -> int:
-        """A measure of the time spent so far that is the same in every run."""
-        return self._work + self._manager.size()
+        self.root, _ = self._build(tree, 0)
+        self.spend(0)
 
-    @property
-    def root(self) -> Node:
-        return self._results[-1]
-
-    def advance(self, budget: float) -> bool:
-        """Works until it is done, or `work` passes `budget`. Tells whether it is done."""
-        self._budget = budget
-        try:
-            while self._steps:
-                self._finish(*self._steps[-1])
-                self._steps.pop()
-                if self.root == self.false:
-                    self._steps.clear()
-        except _OverBudget:
-            return False
-        return True
-
-    def _finish(self, place: int, num_children: int | None) -> None:
-        """Conjoins all that belongs at a vtree node. It can be cut off and called again."""
-        if num_children:
-            self._results[-2:] = [self._results[-2] & self._results[-1]]
-        elif num_children == 0:
-            self._results.append(self.true)
-        self._steps[-1] = place, None
-        formulas, pending = self._formulas.get(place), self._pending
-        while formulas:
-            pending.append(self.translate(formulas[-1]))
-            formulas.pop()
-        if pending:
-            pending[:] = self._batches(self._manager.conjoin, pending)
-        while pending:
-            self._results[-1] = self._apply(self._manager.conjoin, self._results[-1], pending[-1])
-            pending.pop()
-        for bit in self._forgotten.pop(place, ()):
-            self._results[-1] = self._manager.exists(bit, self._results[-1])
+    def _build(self, tree: vtree.Vtree, first: int) -> tuple[Node, int]:
+        """All that joins in a subtree whose first leaf has the rank `first`, and the next rank."""
+        if isinstance(tree, tuple):
+            left, middle = self._build(tree[0], first)
+            right, end = self._build(tree[1], middle)
+            whole, place = left & right, 2 * middle - 1
+            del left, right  # Lets PySDD collect them.
+        else:
+            whole, place, end = self.true, 2 * first, first + 1
+        if place in self._formulas and whole != self.false:
+            nodes = [self.translate(formula) for formula in self._formulas[place]]
+            for batch in self._batches(self._manager.conjoin, nodes):
+                whole = self._apply(self._manager.conjoin, whole, batch)
+        for bit in self._projected.get(place, ()):
+            whole = self._apply(self._manager.exists, bit, whole)
+        return whole, end
 
     def _batches(self, operator: Operator, nodes: Sequence[Node]) -> list[Node]:
         """Joins neighbours while they are small, since joining two large diagrams can explode."""
-        large = []
+        large: list[Node] = []
         while len(nodes) > 1:
             self.spend(len(nodes) // 2)
             small: list[Node] = []
@@ -126,20 +97,17 @@ class Diagram(Gates):
             nodes = [*map(operator, small[::2], small[1::2]), *small[len(small) & ~1 :]]
         return [*large, *nodes]
 
-    def _apply(self, operator: Operator, whole: Node, part: Node) -> Node:
-        """PySDD cannot be stopped, so a step that might take very long waits for a large budget."""
-        size = part.size()
-        self.spend(1, risk=whole.size() * size // _BATCH_SIZE if size > 8 else 0)
+    def _apply(self, operator: Operator, left: Node, right: Node) -> Node:
+        self.spend(1)
         if (allocated := self._manager.size()) > self._collect_at:
             self._manager.garbage_collect()
             self._work += allocated - self._manager.size()
-            self._collect_at = max(self._collect_at, 4 * self._manager.size())
-        return operator(whole, part)
+            self._collect_at = max(self._collect_at, 3 * self._manager.size())
+        return operator(left, right)
 
-    def spend(self, steps: int, risk: int = 0) -> None:
-        if self.work + _CALL_COST * steps + risk > self._budget:
-            raise _OverBudget
+    def spend(self, steps: int) -> None:
         self._work += _CALL_COST * steps
+        self._report(self._work + self._manager.size())
 
     def negate(self, node: Node) -> Node:
         return ~node
@@ -156,9 +124,7 @@ class Diagram(Gates):
 
     def select(self, cases: Sequence[tuple[Node, Node]]) -> Node:
         self.spend(len(cases))
-        if len(cases) < 2:
-            return cases[0][0] & cases[0][1] if cases else self.false
-        return self.select(cases[: len(cases) // 2]) | self.select(cases[len(cases) // 2 :])
+        return algebra.fold(self._manager.disjoin, [a & b for a, b in cases] or [self.false])
 
     def among(self, variable: str, values: frozenset[int]) -> Node:
         if (variable, values) not in self._sets:
@@ -189,19 +155,8 @@ class Diagram(Gates):
         _join_deeper(stack, -1)
         return stack[0][1]
 
-    def _lay_out(self, tree: vtree.Vtree, depth: int, first: int) -> int:
-        """Lists the nodes from the leaves up, by their in-order place. Returns the next rank."""
-        if not isinstance(tree, tuple):
-            self._steps.append((2 * first, 0))
-            return first + 1
-        middle = self._lay_out(tree[0], depth + 1, first)
-        self._depths.append(depth)
-        end = self._lay_out(tree[1], depth + 1, middle)
-        self._steps.append((2 * middle - 1, 2))
-        return end
-
     def _ancestor(self, low: int, high: int) -> int:
-        """The place of the lowest node above the leaves `low` to `high`."""
+        """The in-order place of the lowest vtree node above the leaves `low` to `high`."""
         gaps = self._depths[low:high]
         return 2 * (low + gaps.index(min(gaps))) + 1 if gaps else 2 * low
 
@@ -243,7 +198,7 @@ class Diagram(Gates):
     def export(self, builder: nnf.NnfBuilder) -> int:
         """Adds the finished diagram to a circuit, and returns its root there."""
         owners = [name for name in self._names for _ in self._bits[name]]  # Of bits 1, 2, ...
-        index, has_codes = self._variables.index, len(owners) > len(self._names)
+        index, has_codes = builder.variables.index, len(owners) > len(self._names)
 
         @functools.cache
         def codes(node: Node, bits: range) -> int:

@@ -2,13 +2,16 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import itertools
+import math
 from collections.abc import Iterable, Mapping, Sequence
 
 from pysat.solvers import Solver
 
 from sof_jax.compilers import translation
+from sof_jax.compilers.race import OverBudget
 from sof_jax.compilers.translation import Gates, Part, Subtotal
 from sof_jax.logic import algebra
 from sof_jax.logic import formula as f
@@ -18,6 +21,7 @@ from sof_jax.logic.variables import Domain
 
 SOLVER = "glucose4"
 _CONFLICTS = 20_000  # The patience for a question that need not be answered.
+_ARITHMETIC_STEPS = 5_000
 
 
 class Cnf(Gates):
@@ -25,8 +29,9 @@ class Cnf(Gates):
 
     true, false = 1, -1
 
-    def __init__(self, domains: Mapping[str, Domain]) -> None:
+    def __init__(self, domains: Mapping[str, Domain], budget: float = math.inf) -> None:
         super().__init__(domains)
+        self._budget = budget
         self.clauses: list[list[int]] = [[self.true]]
         self.fresh = itertools.count(2).__next__
         self.literals: dict[str, list[int]] = {}
@@ -62,6 +67,11 @@ class Cnf(Gates):
         clauses = [clause for group in groups for clause in self._at_most_one(group)]
         return clauses + self._at_most_one([self.disjoin(group) for group in groups])
 
+    def spend(self, steps: int) -> None:
+        self._budget -= steps
+        if self._budget < 0:
+            raise OverBudget
+
     def among(self, variable: str, values: frozenset[int]) -> int:
         literals, low = self.values_of(variable), self.domains[variable].low
         return self.disjoin([literals[value - low] for value in values])
@@ -96,8 +106,10 @@ def forced_values(rules: Rules, formulas: list[Formula]) -> dict[str, int]:
     Raises:
         ValueError: The formulas, which are those of `rules`, have no model.
     """
-    cnf = Cnf(rules.domains)
-    cnf.require(formulas)
+    cnf = Cnf(rules.domains, budget=_ARITHMETIC_STEPS)
+    for formula in formulas:
+        with contextlib.suppress(OverBudget):  # What the others force is forced all the same.
+            cnf.require([formula])
     with Solver(name=SOLVER, bootstrap_with=cnf.clauses) as solver:
         if (found := _solve(solver, [])) is False:
             raise conflict(rules)

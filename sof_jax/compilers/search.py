@@ -1,14 +1,11 @@
-"""Races a few vtrees against each other, since no one shape suits all rules.
-
-Effort is counted in `Diagram.work` and never by the clock, so the winner is the same in every run.
-"""
+"""Finds a small circuit by trying a few vtrees, since no one shape suits all rules."""
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+import functools
 from typing import NamedTuple
 
-from sof_jax.compilers import nnf, sat, vtree
+from sof_jax.compilers import nnf, race, sat, vtree
 from sof_jax.compilers.diagram import Diagram, Problem
 from sof_jax.compilers.translation import conjuncts, linear_form
 from sof_jax.logic import algebra
@@ -16,54 +13,73 @@ from sof_jax.logic import formula as f
 from sof_jax.logic.formula import Formula
 from sof_jax.logic.rules import Rules
 
-_LEVEL_COST = 4  # One more level slows evaluation about as much as this many more operations.
-_NEGLIGIBLE_COST = 300  # Below this, the time to evaluate a circuit is mostly overhead.
+# Costs are in two-input operations of the circuit, and work is in elements that PySDD makes.
+_LEVEL_COST = 4  # What one more level adds to the time of an evaluation.
+_NEGLIGIBLE_COST = 300  # Below this, the time of an evaluation is mostly overhead.
+_MOST_TO_MINIMIZE = 4_000
 _LEAST_WORK = 20_000  # Some hundredths of a second.
 _MOST_SPARE_WORK = 300_000  # For each rival, once a circuit is in hand.
-_MOST_TO_MINIMIZE = 6_000
+_HARMLESS_VALUES = 64  # A diagram over so few values cannot explode.
 
 
 class _Result(NamedTuple):
     cost: int
     circuit: nnf.Nnf
-    diagram: Diagram
 
 
 def smallest_circuit(rules: Rules) -> nnf.Nnf:
     formulas = conjuncts(each for rule in rules.rules for each in rule.instances)
-    if algebra.FALSE in formulas:
-        raise sat.conflict(rules)
     if not formulas:
         return nnf.NnfBuilder(rules.variables).finish(nnf.TRUE)
+    if algebra.FALSE not in formulas:
+        circuit = _search(_pose(rules, formulas)).circuit
+        if circuit.root != nnf.FALSE:
+            return circuit
+    raise sat.conflict(rules)
 
-    problem = _pose(rules, formulas)
-    entrants = _entrants(problem)
-    favourite = next(entrants)
+
+def _search(problem: Problem) -> _Result:
+    """Min-fill has a short try alone. Unless that gives a near-perfect circuit, all vtrees race."""
+    rules, favourite = problem.rules, vtree.by_elimination(problem.scopes)
     budget = _LEAST_WORK + 50 * sum(map(len, problem.scopes))
-    if not favourite.advance(budget) and (forced := sat.forced_values(rules, formulas)):
+    if _num_values(problem) <= _HARMLESS_VALUES:
+        finishers = race.alone(_attempt(problem, favourite), budget)
+    else:
+        finishers = race.race([_attempt(problem, favourite)], budget)
+    if finishers and finishers[0].result.cost <= _good_enough(problem):
+        return finishers[0].result
+
+    if not finishers and (forced := sat.forced_values(rules, problem.formulas)):
         facts = [f.Is(name, frozenset({value})) for name, value in forced.items()]
-        rest = conjuncts(algebra.substitute(each, forced, rules.domains) for each in formulas)
-        problem = _pose(rules, [*facts, *rest])
-        entrants = _entrants(problem)
-        favourite = next(entrants)
+        rest = (algebra.substitute(each, forced, rules.domains) for each in problem.formulas)
+        problem = _pose(rules, [*facts, *conjuncts(rest)])
+        favourite = vtree.by_elimination(problem.scopes)
 
-    # No circuit is much smaller than a few operations for each value that it mentions.
-    values = sum(rules.domains[name].size for name in vtree.appearance(problem.scopes))
-    good_enough = max(_NEGLIGIBLE_COST, 3 * values)
-    results = [_export(rules, favourite)] if favourite.advance(budget) else []
-    if results and results[0].cost <= good_enough:
-        return results[0].circuit
+    appearing = vtree.appearance(problem.scopes)
+    declared = list(filter(set(appearing).__contains__, rules.domains))
+    orders = appearing, declared, vtree.leaves(favourite)
+    order = min(orders, key=lambda each: vtree.breadth(each, problem.scopes))
+    trees = [favourite, vtree.linear(order), vtree.balanced(order)]
+    rivals = [_attempt(problem, tree) for tree in list(dict.fromkeys(trees))[len(finishers) :]]
+    spare = _allowance(finishers[0].work) if finishers else float("inf")
+    finishers += race.race(rivals, spare, _allowance)
+    if not finishers:
+        raise MemoryError
+    return min((each.result for each in finishers), key=lambda result: result.cost)
 
-    diagrams = [favourite, *entrants]
-    while not (winner := next((each for each in diagrams if each.advance(budget)), None)):
-        budget *= 1.5
-    results = results or [_export(rules, winner)]
-    spare = min(_LEAST_WORK + 2 * winner.work, _MOST_SPARE_WORK)
-    results += [_export(rules, d) for d in diagrams if d is not winner and d.advance(spare)]
-    best = min(results, key=lambda result: result.cost)
-    if good_enough < best.cost < _MOST_TO_MINIMIZE and best.diagram.minimize():
-        best = min(best, _export(rules, best.diagram), key=lambda result: result.cost)
-    return best.circuit
+
+def _allowance(least_work: float) -> float:
+    """The work that a rival may take, for the chance that its circuit is smaller."""
+    return max(least_work, min(_LEAST_WORK + 2 * least_work, _MOST_SPARE_WORK))
+
+
+def _num_values(problem: Problem) -> int:
+    return sum(problem.rules.domains[name].size for name in vtree.appearance(problem.scopes))
+
+
+def _good_enough(problem: Problem) -> int:
+    """No circuit is much smaller than a few operations for each value that it mentions."""
+    return max(_NEGLIGIBLE_COST, 3 * _num_values(problem))
 
 
 def _pose(rules: Rules, formulas: list[Formula]) -> Problem:
@@ -74,30 +90,26 @@ def _scope(formula: Formula) -> list[str]:
     """The formula's variables. Those of a sum go by weight, which lines up digits by place."""
     names = algebra.scope(formula)
     if isinstance(formula, f.Compare):
-        addends, _ = linear_form(formula.left, formula.right)
-        return vtree.appearance([*(algebra.scope(term) for _, term in addends), names])
+        addends, _ = linear_form(formula)
+        return vtree.appearance([*(algebra.scope(term) for term, _ in addends), names])
     return names
 
 
-def _entrants(problem: Problem) -> Iterator[Diagram]:
-    """One diagram for each vtree worth a try, the likeliest first."""
-    trees = [vtree.by_elimination(problem.scopes)]
-    yield Diagram(problem, trees[0])
-    appearing = vtree.appearance(problem.scopes)
-    declared = list(filter(set(appearing).__contains__, problem.rules.domains))
-    for tree in vtree.linear(declared), vtree.linear(appearing), vtree.balanced(declared):
-        if tree not in trees:
-            trees.append(tree)
-            yield Diagram(problem, tree)
+def _attempt(problem: Problem, tree: vtree.Vtree) -> race.Attempt[_Result]:
+    def finish(diagram: Diagram) -> _Result:
+        result = _export(problem.rules, diagram)
+        if _good_enough(problem) < result.cost < _MOST_TO_MINIMIZE and diagram.minimize():
+            return min(result, _export(problem.rules, diagram), key=lambda each: each.cost)
+        return result
+
+    return race.Attempt(functools.partial(Diagram, problem, tree), finish)
 
 
 def _export(rules: Rules, diagram: Diagram) -> _Result:
     builder = nnf.NnfBuilder(rules.variables)
     circuit = builder.finish(diagram.export(builder))
-    if circuit.root == nnf.FALSE:
-        raise sat.conflict(rules)
     depths = [0] * (nnf.FIRST_SLOT + rules.variables.num_slots)
     for _, inputs in circuit.gates:
         depths.append(max(map(depths.__getitem__, inputs)) + (len(inputs) - 1).bit_length())
     operations = sum(len(inputs) - 1 for _, inputs in circuit.gates)
-    return _Result(operations + _LEVEL_COST * depths[circuit.root], circuit, diagram)
+    return _Result(operations + _LEVEL_COST * depths[circuit.root], circuit)

@@ -10,20 +10,18 @@ import abc
 import bisect
 import functools
 import itertools
-import math
 import operator
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from fractions import Fraction
 from typing import Any
 
-from sof_jax.logic import algebra
+from sof_jax.logic import algebra, linear
 from sof_jax.logic import formula as f
 from sof_jax.logic.formula import Formula, Term
 from sof_jax.logic.variables import Domain
 
 Node = Any
-Table = dict[Any, Node]  # Each value of a term, and the condition under which it takes it.
+Table = dict[int, Node]  # Each value of a term, and the condition under which it takes it.
 
 
 class Gates(abc.ABC):
@@ -74,33 +72,27 @@ class Gates(abc.ABC):
                 neither = self.negate(self.disjoin([a, b]))
                 return self.disjoin([self.conjoin([a, b]), neither])
             case f.Count(operands, low, high):
-                return self._linear([(1, f.Indicator(each)) for each in operands], low, high)
-            case f.Compare(relation, left, right):
-                addends, constant = linear_form(left, right)
-                low = -constant if relation == "==" else None
-                return self._linear(addends, low, -constant, is_strict=relation == "<")
+                return self._add([(f.Indicator(each), 1) for each in operands]).within(low, high)
+            case f.Compare(relation):
+                addends, constant = linear_form(formula)
+                total, bound = self._add(addends), -constant - (relation == "<")
+                return total.within(bound if relation == "==" else total.low, bound)
         assert isinstance(formula, f.Constant), formula
         return self.true if formula.value else self.false
 
-    def _linear(
-        self, addends: list[tuple[Any, Term]], low: Any, high: Any, is_strict: bool = False
-    ) -> Node:
-        """`low <= sum of coefficient * term <= high`, with no lower bound if `low` is `None`."""
-        addends = addends or [(0, algebra.number(0))]
-        tables = [{c * v: node for v, node in self._table(term).items()} for c, term in addends]
-        scale = math.lcm(*(value.denominator for table in tables for value in table))
-        parts = [Addend(self, {int(v * scale): n for v, n in table.items()}) for table in tables]
-        total = self.arrange([(term, part) for (_, term), part in zip(addends, parts, strict=True)])
-        return total.within(
-            total.low if low is None else math.ceil(low * scale),
-            math.ceil(high * scale) - 1 if is_strict else math.floor(high * scale),
+    def _add(self, addends: list[tuple[Term, int]]) -> Part:
+        return self.arrange(
+            [
+                (term, Addend(self, {weight * v: node for v, node in self._table(term).items()}))
+                for term, weight in addends or [(linear.UNIT, 0)]
+            ]
         )
 
     def _table(self, term: Term, modulus: int = 0) -> Table:
         """The term's values. With a `modulus`, values that are congruent may be merged."""
         match term:
             case f.Number(value):
-                return {_simplest(value): self.true}
+                return {int(value): self.true}
             case f.Value(variable):
                 values = self.domains[variable].values
                 return {value: self.among(variable, frozenset({value})) for value in values}
@@ -115,7 +107,7 @@ class Gates(abc.ABC):
                 return self._map(lambda value: value // divisor, self._table(dividend))
         assert isinstance(term, f.Sum | f.Product), term
         combine = operator.add if isinstance(term, f.Sum) else operator.mul
-        tables = [self._table(each, modulus) for each in term.operands]
+        tables = [self._table(each, modulus) for each in term.operands] or [{0: self.true}]
         return algebra.fold(functools.partial(self._convolve, combine, modulus), tables)
 
     def _map(self, function: Callable[[Any], Any], table: Table) -> Table:
@@ -130,28 +122,11 @@ class Gates(abc.ABC):
         return {value: node for value, node in table.items() if node != self.false}
 
 
-def linear_form(left: Term, right: Term) -> tuple[list[tuple[Any, Term]], Any]:
-    """`left - right` as (coefficient, term) pairs, largest coefficient first, and a constant."""
-    coefficients: dict[Term, Any] = defaultdict(int)
-    constant: Any = 0
-    pending: list[tuple[Any, Term]] = [(-1, right), (1, left)]
-    while pending:
-        scale, term = pending.pop()
-        match term:
-            case f.Number(value):
-                constant += scale * _simplest(value)
-            case f.Sum(operands):
-                pending += [(scale, each) for each in reversed(operands)]
-            case f.Product((f.Number(value), *factors)):
-                pending.append((scale * _simplest(value), algebra.multiply(factors)))
-            case _:
-                coefficients[term] += scale
-    addends = [(scale, term) for term, scale in coefficients.items() if scale]
-    return sorted(addends, key=lambda addend: -abs(addend[0])), constant
-
-
-def _simplest(value: Fraction) -> Fraction | int:
-    return value.numerator if value.denominator == 1 else value
+def linear_form(comparison: f.Compare) -> tuple[list[tuple[Term, int]], int]:
+    """A multiple of `left - right`: its terms and their weights, heaviest first, and a constant."""
+    weights = linear.difference(comparison)
+    constant = weights.pop(linear.UNIT, 0)
+    return sorted(weights.items(), key=lambda addend: -abs(addend[1])), constant
 
 
 class Part(abc.ABC):

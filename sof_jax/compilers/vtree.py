@@ -5,6 +5,7 @@ from __future__ import annotations
 import heapq
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
+from itertools import accumulate
 from typing import Any
 
 from sof_jax.logic import algebra
@@ -35,8 +36,41 @@ def leaves(tree: Vtree) -> list[str]:
     return found
 
 
+def gap_depths(tree: Vtree) -> list[int]:
+    """For each leaf but the last, the depth of the node that parts it from the next."""
+    depths, pending = [], [(tree, 0)]
+    while pending:
+        node, depth = pending.pop()
+        if isinstance(node, tuple):
+            pending += [(node[1], depth + 1), (None, depth), (node[0], depth + 1)]
+        elif node is None:
+            depths.append(depth)
+    return depths
+
+
 def appearance(scopes: Iterable[Scope]) -> list[str]:
     return list(dict.fromkeys(name for scope in scopes for name in scope))
+
+
+def breadth(order: Sequence[str], scopes: Sequence[Scope]) -> int:
+    """How much must be remembered across the gaps of an order: the sum of its squares.
+
+    At a gap that is the scopes that span it or, if fewer, the earlier variables in those scopes.
+    """
+    rank = {name: position for position, name in enumerate(order)}
+    spans = [0] * len(order)
+    needed_until = list(range(len(order)))
+    for scope in scopes:
+        ranks = [rank[name] for name in scope]
+        last = max(ranks)
+        spans[min(ranks)] += 1
+        spans[last] -= 1
+        for each in ranks:
+            needed_until[each] = max(needed_until[each], last)
+    held = [1] * len(order)
+    for last in needed_until:
+        held[last] -= 1
+    return sum(each**2 for each in map(min, accumulate(spans), accumulate(held)))
 
 
 def by_elimination(scopes: Sequence[Scope], widest: int = 48) -> Vtree:

@@ -3,7 +3,7 @@
 The caller starts this file by its path: `python -m` would import JAX through the package, and
 `multiprocessing` would rerun the user's script. The new process forks. Its child does the work,
 while it waits for the caller's end of a pipe to close, however the caller dies, and then kills
-the child.
+the child and its descendants.
 """
 
 import atexit
@@ -27,6 +27,7 @@ T = TypeVar("T")
 
 MEMORY_LIMIT = min(16 << 30, os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") // 2)
 SECONDS_BETWEEN_REPORTS = 10
+_STACK_BYTES = 256 << 20
 _WAY_ON = "train with soft logic (`sof.violations`, `sof.primal_dual`), which compiles nothing"
 
 
@@ -161,18 +162,25 @@ def _serve(connection: Connection) -> None:
         connection.send_bytes(reply)
 
 
+def limit_memory(shares: int = 1, total: int | None = None) -> None:
+    """Caps this process at its share of `total` bytes, or of its present cap."""
+    cap, hard = resource.getrlimit(resource.RLIMIT_AS)
+    cap = min(each for each in (cap, total or cap, sys.maxsize) if each != resource.RLIM_INFINITY)
+    with contextlib.suppress(ValueError):  # macOS has no such limit.
+        resource.setrlimit(resource.RLIMIT_AS, (min(cap, cap // shares + 2 * _STACK_BYTES), hard))
+
+
 def _main(descriptor: int, memory_limit: int) -> None:
-    if child := os.fork():
+    child = os.fork()
+    os.setpgid(child, child)  # Both do it, so that it is done before either goes on.
+    if child:
         os.close(descriptor)
         sys.stdin.buffer.read()
-        os.kill(child, signal.SIGKILL)
+        os.killpg(child, signal.SIGKILL)
         os.waitpid(child, 0)
         os._exit(0)
 
-    soft, hard = resource.getrlimit(resource.RLIMIT_AS)
-    if soft == resource.RLIM_INFINITY or soft > memory_limit:
-        with contextlib.suppress(ValueError):  # macOS has no such limit.
-            resource.setrlimit(resource.RLIMIT_AS, (memory_limit, hard))
+    limit_memory(total=memory_limit)
     resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
 
     # An empty package stands in for `sof_jax`, whose `__init__` imports JAX.
@@ -181,8 +189,10 @@ def _main(descriptor: int, memory_limit: int) -> None:
 
     # Compilers recurse, in C and in Python, as deep as a circuit is.
     sys.setrecursionlimit(1_000_000)
-    threading.stack_size(256 << 20)
-    thread = threading.Thread(target=_serve, args=(Connection(descriptor),))
+    threading.stack_size(_STACK_BYTES)
+    connection = Connection(descriptor)
+    os.register_at_fork(after_in_child=connection.close)
+    thread = threading.Thread(target=_serve, args=(connection,))
     thread.start()
     thread.join()
 
