@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any, ClassVar, TypeVar
 
 import numpy as np
-from absl import app, flags
+from absl import app, flags, logging
 from matplotlib.axes import Axes
 
 from sof_jax.training import plots
@@ -96,6 +96,7 @@ def run(main: Callable[[_S], Any], settings: type[_S]) -> None:
         for each in dataclasses.fields(settings)
     ]
     flags.register_validator("seeds", lambda seeds: seeds > 0, "must be at least 1")
+    logging.set_verbosity(logging.WARNING)  # Orbax logs every save at length.
 
     def start(argv: list[str]) -> None:
         if argv[1:]:
