@@ -1,0 +1,123 @@
+"""Questions for z3: whether a formula holds at a point, and how far it reaches."""
+
+import functools
+import math
+from collections.abc import Sequence
+
+import numpy as np
+import z3
+
+from sof_jax.compilers.regions.polynomials import Point, Polynomial
+from sof_jax.compilers.regions.signs import Atom, Exists, Signs, atoms
+
+FAR = 2.0**60  # A region that reaches past this counts as unbounded.
+BOX_STEPS = 256  # A box's sides lie within this fraction of its width of the region.
+MILLISECONDS_TO_TIGHTEN = 200
+
+
+def translate(formula: Signs) -> z3.BoolRef:
+    if isinstance(formula, Atom):
+        value = _polynomial(formula.polynomial)
+        return value < 0 if formula.strict else value <= 0
+    if isinstance(formula, Exists):
+        return z3.Exists([_variable(formula.axis)], translate(formula.body))
+    operands = [translate(each) for each in formula.operands]
+
+    @functools.cache
+    def at_least(count: int, start: int) -> z3.BoolRef:
+        rest = operands[start:]
+        if count <= 0 or count > len(rest):
+            return z3.BoolVal(count <= 0)
+        if count in (1, len(rest)):
+            return z3.Or(rest) if count == 1 else z3.And(rest)
+        return z3.Or(z3.And(rest[0], at_least(count - 1, start + 1)), at_least(count, start + 1))
+
+    return z3.And(at_least(formula.low, 0), z3.Not(at_least(formula.high + 1, 0)))
+
+
+def satisfiable(formula: z3.BoolRef, point: Point) -> bool:
+    """Whether some values of the variables that `point` leaves free satisfy the formula."""
+    solver = z3.Then("simplify", "nlqsat").solver()
+    fixed = [(_variable(axis), z3.RealVal(str(value))) for axis, value in point.items()]
+    solver.add(z3.substitute(formula, *fixed))
+    answer = solver.check()
+    if answer == z3.unknown:
+        raise ValueError(f"z3 cannot decide the rules ({solver.reason_unknown()}). Simplify them.")
+    return answer == z3.sat
+
+
+def unbounded(name: str, side: int) -> ValueError:
+    return ValueError(
+        f"The region is unbounded: {name!r} has no {'upper' if side > 0 else 'lower'} limit in it, "
+        f"so it has no uniform distribution. Add a rule that bounds {name!r}."
+    )
+
+
+def enclose(formula: Signs, names: Sequence[str]) -> tuple[np.ndarray, np.ndarray] | None:
+    """A box around the interior of a quantifier-free formula, and points in it near each side.
+
+    Returns `None` if there is no interior.
+    """
+    interior = _Interior(formula, len(names))
+    if not interior.reaches(0, 1, -math.inf):
+        return None
+    box = np.zeros((2, len(names)))
+    seeds = [interior.points[0]]
+    for axis, name in enumerate(names):
+        reach = {}
+        for side in (-1, 1):
+            if interior.reaches(axis, side, FAR):
+                raise unbounded(name, side)
+            limits = (0.0, *(2.0**power for power in range(61)))
+            reach[side] = next(each for each in limits if not interior.reaches(axis, side, each))
+        step = 2.0 ** math.ceil(math.log2(reach[-1] + reach[1]))
+        while step > (reach[-1] + reach[1]) / BOX_STEPS:
+            step /= 2
+            for side in (-1, 1):
+                while not interior.reaches(axis, side, reach[side] - step, patient=False):
+                    reach[side] -= step
+        box[:, axis] = -reach[-1] + 0.0, reach[1]
+        seeds += [pick(interior.points, key=lambda p: p[axis]) for pick in (min, max)]  # noqa: B023
+    return box, np.unique(seeds, axis=0)
+
+
+class _Interior:
+    """The points that satisfy a formula and lie on none of its boundaries."""
+
+    def __init__(self, formula: Signs, dimension: int) -> None:
+        off_boundaries = [_polynomial(each.polynomial) != 0 for each in atoms(formula)]
+        self.formula = z3.And(translate(formula), *off_boundaries)
+        self.variables = [_variable(axis) for axis in range(dimension)]
+        self.points: list[list[float]] = []
+
+    def reaches(self, axis: int, side: int, limit: float, patient: bool = True) -> bool:
+        """Whether `side * x[axis]` exceeds `limit` somewhere; true if it is impatient and unsure."""
+        if any(side * point[axis] > limit for point in self.points):
+            return True
+        solver = z3.SolverFor("QF_NRA")
+        if not patient:
+            solver.set(timeout=MILLISECONDS_TO_TIGHTEN)
+        solver.add(self.formula)
+        if limit > -math.inf:
+            solver.add(side * self.variables[axis] > z3.Q(*limit.as_integer_ratio()))
+        answer = solver.check()
+        if answer == z3.sat:
+            values = (solver.model().eval(each, model_completion=True) for each in self.variables)
+            self.points.append([float(each.as_decimal(40).rstrip("?")) for each in values])
+        return answer != z3.unsat
+
+
+def _variable(axis: int) -> z3.ArithRef:
+    return z3.Real(f"x{axis}")
+
+
+def _polynomial(polynomial: Polynomial) -> z3.ArithRef:
+    return z3.Sum(
+        [
+            z3.Product(
+                z3.RealVal(str(value)),
+                *(_variable(axis) for axis, power in enumerate(powers) for _ in range(power)),
+            )
+            for powers, value in polynomial.exact.terms()
+        ]
+    )

@@ -1,0 +1,86 @@
+"""What is integrated over a region, and sums of it over weighted nodes.
+
+Arrays here lead with their axes of nodes, and the batch axes follow.
+"""
+
+import math
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+from sof_jax.constraints.weights import log_normalize
+
+NODE_BLOCK = 256  # A fixed rule's length is a multiple of this.
+MAX_TERMS_AT_ONCE = 1 << 21
+
+
+def no_statistics(points: Array, *lengths: Array) -> Array:
+    return points[..., :0]
+
+
+class Integrand(NamedTuple):
+    """A positive function `h`, and what tells a rule where its mass is.
+
+    The functions take points `[..., *batch, d]`. If there is a `thickness`, `h` has been integrated
+    along the last axis already, and they take the lower ends of slices and then their lengths.
+    """
+
+    batch_shape: tuple[int, ...]
+    log_value: Callable[..., Array]
+    energies: Callable[..., Array]  # [features, ...]: smooth; each is -log of a part of h.
+    statistics: Callable[..., Array] = no_statistics  # [..., count]: to be averaged under h.
+    thickness: Array | None = None  # The slice length below which h is proportional to it.
+    is_smooth: bool = True  # False if h has kinks or steps that the energies do not show.
+
+
+class Integral(NamedTuple):
+    log_mass: Array  # [*batch]
+    means: Array  # [*batch, statistics]
+
+
+def weighted_sum(integrand: Integrand, log_weights: Array, *nodes: Array) -> Integral:
+    """The sum over the first axis."""
+    return total(Integral(log_weights + integrand.log_value(*nodes), integrand.statistics(*nodes)))
+
+
+def total(parts: Integral) -> Integral:
+    """The sum of integrals over the first axis."""
+    log_shares, log_mass = log_normalize(parts.log_mass, 0)
+    means = jnp.where(parts.log_mass[..., None] == -jnp.inf, 0, parts.means)
+    # An infinite term counts however little it weighs.
+    shares = jnp.where(jnp.isinf(means), 1, jnp.exp(log_shares)[..., None])
+    return Integral(log_mass, (shares * means).sum(0))
+
+
+def sum_in_blocks(
+    part: Callable[..., Integral], batch_shape: tuple[int, ...], *rows: Any
+) -> Integral:
+    """`part(*rows)`, a sum over the rows, taken block by block if it would need much memory."""
+    if len(rows[0]) * math.prod(batch_shape) <= MAX_TERMS_AT_ONCE:
+        return part(*rows)
+    size = math.gcd(len(rows[0]), NODE_BLOCK)
+    blocks = [each.reshape(-1, size, *each.shape[1:]) for each in rows]
+    return total(jax.lax.map(jax.checkpoint(lambda block: part(*block)), blocks))
+
+
+def leading(x: Array, axis: int, rank: int) -> Array:
+    """Moves `axis`, which follows the batch axes, ahead of them, and makes them `rank` many."""
+    return jnp.expand_dims(jnp.moveaxis(x, axis, 0), range(1, 1 + rank - axis))
+
+
+def choose(key: Array, log_weights: Array, shape: tuple[int, ...]) -> Array:
+    """Draws indices into the first axis, `[*shape, *batch]`, in logarithmic time each."""
+    ends = jnp.moveaxis(jnp.cumsum(jnp.exp(log_normalize(log_weights, 0)[0]), 0), 0, -1)
+    shares = 1 - jax.random.uniform(key, (math.prod(shape), *ends.shape[:-1]))
+    search = jnp.vectorize(jnp.searchsorted, signature="(n),(m)->(m)")
+    found = search(ends, jnp.moveaxis(shares * ends[..., -1], 0, -1))
+    return jnp.moveaxis(found, -1, 0).reshape(*shape, *ends.shape[:-1])
+
+
+def rows_at(table: Array, indices: Array) -> Array:
+    """Each example's own rows of `[rows, *batch, ...]`, for indices `[count, *batch]`."""
+    indices = jnp.expand_dims(indices, range(indices.ndim, table.ndim))
+    return jnp.take_along_axis(table, indices, 0, mode="clip")

@@ -1,0 +1,66 @@
+"""Tests of whether points lie in a region."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass, field
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+from sof_jax.compilers.regions.tables import Gates
+
+
+@jax.tree_util.register_dataclass
+@dataclass(frozen=True, eq=False)
+class SignTest:
+    """A formula as arrays, so that a batch may hold a different one for each example.
+
+    The fields are those of `Gates`, after any batch axes.
+    """
+
+    origin: Array
+    scale: Array
+    monomials: Array
+    coefficients: Array
+    strict: Array
+    from_atoms: Array
+    from_gates: Array
+    limits: Array
+    depth: int = field(metadata={"static": True})
+
+    @classmethod
+    def from_gates_table(cls, gates: Gates) -> SignTest:
+        return cls(*jax.device_put(gates[:-1]), gates.depth)
+
+    def __call__(self, points: Array) -> Array:
+        scaled = (points - self.origin) / self.scale
+        factors = jnp.concatenate([jnp.ones_like(scaled[..., :1]), scaled], -1)
+        monomials = jnp.ones_like(scaled[..., :1])
+        for indices in jnp.unstack(self.monomials, axis=-1):
+            monomials = monomials * _times(factors, jax.nn.one_hot(indices, factors.shape[-1]).mT)
+        values = _times(monomials, self.coefficients)
+        atoms = jnp.where(self.strict, values < 0, values <= 0)
+        from_atoms = counts = _times(atoms, self.from_atoms)
+        for _ in range(self.depth):  # Each round settles the gates one level further up.
+            gates = (self.limits[..., 0, :] <= counts) & (counts <= self.limits[..., 1, :])
+            counts = from_atoms + _times(gates, self.from_gates)
+        return gates[..., 0] & jnp.isfinite(values).all(-1)
+
+
+@jax.tree_util.register_dataclass
+@dataclass(frozen=True, eq=False)
+class PredicateTest:
+    """A user's function of one point, which counts only inside `box`."""
+
+    box: Array
+    predicate: Callable[[Array], Array] = field(metadata={"static": True})
+
+    def __call__(self, points: Array) -> Array:
+        within = (self.box[..., 0, :] <= points) & (points <= self.box[..., 1, :])
+        return within.all(-1) & jnp.vectorize(self.predicate, signature="(d)->()")(points)
+
+
+def _times(rows: Array, matrix: Array) -> Array:
+    return jnp.einsum("...i,...ij->...j", rows.astype(matrix.dtype), matrix)

@@ -1,0 +1,269 @@
+"""A bounded set of real points, or a batch of such sets."""
+
+from __future__ import annotations
+
+import dataclasses
+import functools
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+from jax.typing import ArrayLike
+
+from sof_jax.compilers import worker
+from sof_jax.compilers.regions import describe
+from sof_jax.compilers.regions.tables import Decomposed, Measures
+from sof_jax.constraints.region import panels, sobol
+from sof_jax.constraints.region.integrand import NODE_BLOCK, Integral, Integrand, leading
+from sof_jax.constraints.region.membership import PredicateTest, SignTest
+from sof_jax.constraints.region.tracing import on_any_mesh, precisely_jitted
+from sof_jax.constraints.weights import as_float
+from sof_jax.logic.rules import Rules
+from sof_jax.logic.variables import REAL, Declaration, Variables
+
+MAX_DIMENSION = 32
+
+
+@jax.tree_util.register_dataclass
+@dataclass(frozen=True, eq=False, repr=False)
+class Region:
+    """What `sof.compile` makes of rules over real variables.
+
+    Attributes:
+        box: `[..., 2, d]`, the least and the greatest value of each variable.
+        mean: `[..., d]`, of the uniform distribution on the region.
+        covariance: `[..., d, d]`, of the same.
+
+    Example:
+        >>> import sof_jax as sof
+        >>> disc = sof.compile("real x, y \\n x^2 + y^2 <= 1")
+        >>> print(f"{disc.volume:.12f}", disc.contains([[0.6, 0.6], [0.8, 0.8]]))
+        3.141592653590 [ True False]
+    """
+
+    variables: Variables = field(metadata={"static": True})
+    test: SignTest | PredicateTest
+    box: Array
+    mean: Array
+    covariance: Array
+    log_volume_parts: Array  # [..., 2]: their sum keeps float64's digits in float32.
+    relative_error: Array
+    nodes: Array  # [..., nodes, d]: a fixed rule, for functions with no narrow peak.
+    shares: Array  # [..., nodes]: each node's share of the volume.
+    patches: Array | None  # As in `Decomposed`.
+
+    @classmethod
+    def from_predicate(cls, predicate: Callable[[Array], Array], box: ArrayLike) -> Region:
+        """The points of `box` at which `predicate` holds, measured by quasi-Monte Carlo.
+
+        Args:
+            predicate: A JAX function from one point `[d]` to a Boolean.
+            box: `[2, d]`, the lower corner and the upper.
+
+        Example:
+            >>> wave = Region.from_predicate(lambda x: x[1] < jnp.sin(x[0]), [[0, 0], [jnp.pi, 1]])
+            >>> print(f"{wave.volume:.3f}")
+            2.000
+        """
+        box = np.asarray(box, float)
+        if box.ndim != 2 or len(box) != 2 or not box.size or not (box[0] < box[1]).all():
+            raise ValueError(
+                f"Expected the box as [lower corner, upper corner], got {box.tolist()}."
+            )
+        if not np.isfinite(box).all():
+            raise ValueError(f"The box is unbounded: {box.tolist()}. Give it finite corners.")
+        variables = _checked(Variables((Declaration("x", REAL, box.shape[1:]),)))
+        answer = jax.eval_shape(lambda x: jnp.asarray(predicate(x)), box[0])
+        if answer.shape or answer.dtype != bool:
+            raise ValueError(
+                f"The predicate must map one point to one Boolean, but gives {answer.dtype} of "
+                f"shape {answer.shape}."
+            )
+        # A fresh function, since `jit` would take one that it has seen to be unchanged.
+        test = PredicateTest(jax.device_put(box), functools.partial(predicate))
+        return cls._measured(variables, test, sobol.survey(test, box, box[:0]), None)
+
+    @classmethod
+    def _measured(
+        cls, variables: Variables, test: Any, measures: Measures, patches: np.ndarray | None
+    ) -> Region:
+        log_volume = np.log(measures.volume)
+        rounded = float(np.float32(log_volume))
+        size = -(-len(measures.nodes) // NODE_BLOCK) * NODE_BLOCK
+        arrays = (
+            measures.box,
+            measures.mean,
+            measures.covariance,
+            np.array([rounded, log_volume - rounded]),
+            np.array(measures.error / measures.volume),
+            _padded(measures.nodes, (size, len(variables)), "edge"),
+            _padded(measures.weights / measures.weights.sum(), (size,)),
+            patches,
+        )
+        return cls(variables, test, *jax.device_put(arrays))
+
+    @classmethod
+    def stack(cls, regions: Sequence[Region]) -> Region:
+        """Joins regions along a new batch axis. If one has no cells, none keeps them."""
+        tests = [each.test for each in regions]
+        if all(isinstance(each, SignTest) for each in tests):
+            depth = max(vars(each)["depth"] for each in tests)
+            tests = [dataclasses.replace(each, depth=depth) for each in tests]  # type: ignore[call-arg]
+        elif len({jax.tree.structure(each) for each in tests}) > 1:
+            raise ValueError("A region made from a predicate cannot be stacked with other regions.")
+        has_cells = all(each.patches is not None for each in regions)
+        size = max(each.nodes.shape for each in regions)
+        alike = [
+            dataclasses.replace(
+                each,
+                test=test,
+                nodes=_padded(each.nodes, size, "edge"),
+                patches=each.patches if has_cells else None,
+            )
+            for each, test in zip(regions, tests, strict=True)
+        ]
+
+        def joined(*arrays: Array) -> np.ndarray:
+            shape = tuple(map(max, zip(*(each.shape for each in arrays), strict=True)))
+            return np.stack([_padded(each, shape) for each in arrays])
+
+        return jax.device_put(jax.tree.map(joined, *alike))
+
+    def __getitem__(self, indices: Any) -> Region:
+        """Picks regions from a stack. It works inside `jit`."""
+        if not self.batch_shape:
+            raise ValueError("Only a stack of regions can be indexed; make one with `sof.stack`.")
+        return _picked(
+            self,
+            jnp.arange(self.batch_shape[0])[indices]
+            if isinstance(indices, slice)
+            else jnp.asarray(indices),
+        )
+
+    def __repr__(self) -> str:
+        return f"Region({self.variables}, batch_shape={self.batch_shape})"
+
+    @property
+    def batch_shape(self) -> tuple[int, ...]:
+        return self.relative_error.shape
+
+    @property
+    def method(self) -> str:
+        """How it is integrated over: "cells", by quadrature, or "sobol", by quasi-Monte Carlo."""
+        return "sobol" if self.patches is None else "cells"
+
+    @property
+    def log_volume(self) -> Array:
+        return self.log_volume_parts.sum(-1)
+
+    @property
+    def volume(self) -> Any:
+        """The volume, in float64 on the host."""
+        if isinstance(self.log_volume_parts, jax.core.Tracer):
+            return jnp.exp(self.log_volume)
+        return np.exp(np.asarray(self.log_volume_parts, float).sum(-1))
+
+    @property
+    def error(self) -> Any:
+        """An estimate of the absolute error of `volume`."""
+        return self.volume * self.relative_error
+
+    def contains(self, points: ArrayLike) -> Array:
+        """Which points `[..., d]` satisfy the rules."""
+        points = as_float(points)
+        self.variables.check_width(points.shape, len(self.variables), "coordinates")
+        return _contains(self, points)
+
+    def sample(self, key: Array, shape: int | Sequence[int] = ()) -> Array:
+        """Uniform points that satisfy the rules: `[*shape, *batch, d]`."""
+        return _sample(self, key, tuple(np.atleast_1d(shape).astype(int).tolist()))
+
+    def integrate(self, integrand: Integrand) -> Integral:
+        """The integral by an adaptive rule. `integrand` may be on slices if there are cells."""
+        if self.patches is None:
+            return self.fixed_rule(integrand).integrate()
+        return panels.Rule(self.patches, integrand).integrate()
+
+    def draw(
+        self,
+        key: Array,
+        count: int,
+        integrand: Integrand,
+        along_slice: Callable[[Array, Array, Array], Array],
+    ) -> Array:
+        """`[count, *batch, d]`, in proportion to `integrand`; see `panels.Rule.sample`."""
+        if self.patches is None:
+            return self.fixed_rule(integrand).sample(key, count)
+        return panels.Rule(self.patches, integrand).sample(key, count, along_slice, self._surrounds)
+
+    def fixed_rule(self, integrand: Integrand) -> sobol.Rule:
+        axis, rank = len(self.batch_shape), len(integrand.batch_shape)
+        log_weights = leading(jnp.log(self.shares), axis, rank) + self.log_volume
+        space = sobol.Space(self.box, self.test)
+        return sobol.Rule(space, log_weights, leading(self.nodes, axis, rank), integrand)
+
+    def _surrounds(self, points: Array) -> Array:
+        """Which points are inside by more than rounding error."""
+        dimension = len(self.variables)
+        reach = jnp.abs(self.box).max(-2) + 3 * jnp.ptp(self.box, -2)
+        steps = np.concatenate([np.zeros((1, dimension)), np.eye(dimension), -np.eye(dimension)])
+        steps = steps.reshape(-1, *[1] * (points.ndim - 1), dimension)
+        return self.test(points + steps * reach * jnp.finfo(points.dtype).eps).all(0)
+
+
+def compile_region(rules: Rules, time_limit: float) -> Region:
+    """The region of rules over real variables."""
+    variables = _checked(rules.variables)
+    found = worker.run(describe, rules, time_limit=time_limit)
+    test = SignTest.from_gates_table(found.gates)
+    if isinstance(found, Decomposed):
+        return Region._measured(variables, test, found.measures, found.patches)
+    return Region._measured(variables, test, sobol.survey(test, found.box, found.seeds), None)
+
+
+def _checked(variables: Variables) -> Variables:
+    if len(variables) > MAX_DIMENSION:
+        raise ValueError(
+            f"A region may have {MAX_DIMENSION} variables, and this has {len(variables)}. Split "
+            "the rules into regions that share no variable, or train on `sof.violations`."
+        )
+    return variables
+
+
+def _padded(x: Any, shape: tuple[int, ...], mode: Any = "constant") -> Any:
+    x = np.asarray(x)
+    extra = [(0, whole - part) for whole, part in zip(shape, x.shape, strict=True)]
+    return x if x.shape == shape else np.pad(x, extra, mode)
+
+
+@precisely_jitted
+def _picked(region: Region, indices: Array) -> Region:
+    def pick(leaf: Array) -> Array:
+        return on_any_mesh(lambda x, i: x.at[i].get(mode="fill"), lambda _, i: i, leaf, indices)
+
+    return jax.tree.map(pick, region)
+
+
+@precisely_jitted
+def _contains(region: Region, points: Array) -> Array:
+    return on_any_mesh(lambda c, x: c.test(x), lambda c, x: (x - c.mean)[..., 0], region, points)
+
+
+@functools.partial(precisely_jitted, static=("shape",))
+def _sample(region: Region, key: Array, shape: tuple[int, ...]) -> Array:
+    def draw(region: Region, key: Array) -> Array:
+        def flat(points: Array, *lengths: Array) -> Array:
+            return jnp.zeros_like(points[..., 0])
+
+        integrand = Integrand(region.batch_shape, flat, lambda *nodes: flat(*nodes)[None])
+        if region.patches is not None:
+            height = jnp.ptp(region.box[..., -1], -1)
+            integrand = integrand._replace(log_value=lambda _, n: jnp.log(n), thickness=height)
+        points = region.draw(key, int(np.prod(shape)), integrand, lambda uniform, *_: uniform)
+        return points.reshape(*shape, *points.shape[1:])
+
+    return on_any_mesh(draw, lambda c, _: jnp.expand_dims(c.mean, range(len(shape))), region, key)

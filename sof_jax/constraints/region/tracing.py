@@ -1,0 +1,62 @@
+"""What data-dependent control flow needs to work under `vmap`, `shard_map` and explicit meshes."""
+
+import functools
+from collections.abc import Callable
+from typing import Any, TypeVar, cast
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+T = TypeVar("T")
+Function = TypeVar("Function", bound=Callable[..., Any])
+
+
+def precisely_jitted(function: Function, static: tuple[str, ...] = ()) -> Function:
+    """`jax.jit`, inside which batch axes always broadcast and matmuls never round."""
+
+    @functools.wraps(function)
+    def traced(*args: Any, **kwargs: Any) -> Any:
+        with jax.numpy_rank_promotion("allow"), jax.default_matmul_precision("highest"):
+            return function(*args, **kwargs)
+
+    return cast(Function, jax.jit(traced, static_argnames=static))
+
+
+def on_any_mesh(function: Callable[..., Array], like: Callable[..., Array], *args: Any) -> Array:
+    """`function(*args)`. Under explicit mesh axes its result is sharded as `like(*args)` is."""
+    meshes = (jax.typeof(leaf).sharding.mesh for leaf in jax.tree.leaves(args))
+    if (mesh := next((each for each in meshes if each.explicit_axes), None)) is None:
+        return function(*args)
+    with jax.sharding.use_abstract_mesh(mesh):
+        sharding = jax.sharding.NamedSharding(mesh, jax.typeof(like(*args)).sharding.spec)
+        automatic = jax.sharding.auto_axes(function, axes=mesh.explicit_axes, out_sharding=sharding)
+        return automatic(*args)
+
+
+@jax.custom_batching.custom_vmap
+def anywhere(mask: Array) -> Array:
+    """`mask.any()`, over mapped axes too, so that `vmap` does not make a `cond` run both ways."""
+    return mask.any()
+
+
+@anywhere.def_vmap
+def _(size: int, batched: Any, mask: Array) -> tuple[Array, bool]:
+    return anywhere(mask), False
+
+
+def select(mask: Array, chosen: T, other: T) -> T:
+    """`where` on pytrees whose leaves have the mask's axes first."""
+    return jax.tree.map(
+        lambda a, b: jnp.where(jnp.expand_dims(mask, range(mask.ndim, b.ndim)), a, b), chosen, other
+    )
+
+
+def redo_where(mask: Array, careful: Callable[[], T], quick: T) -> T:
+    """`careful()` in the examples of `mask`. It does not run if there are none."""
+    return jax.lax.cond(anywhere(mask), lambda: select(mask, careful(), quick), lambda: quick)
+
+
+def varying_like(like: Array, tree: T) -> T:
+    """Lets a loop's first carry differ between the devices of a `shard_map`, as `like` does."""
+    return jax.tree.map(lambda x: x + jnp.zeros_like(like, jnp.result_type(x), shape=()), tree)

@@ -1,0 +1,122 @@
+"""Integrals of densities over a region."""
+
+import math
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from sof_jax.constraints.region import Region, panels, sobol
+from sof_jax.constraints.region.integrand import (
+    Integral,
+    Integrand,
+    leading,
+    sum_in_blocks,
+    total,
+)
+from sof_jax.constraints.region.tracing import redo_where
+from sof_jax.constraints.weights import logsumexp
+from sof_jax.densities.normal import LOG_ROOT_TAU, Normal
+from sof_jax.densities.slices import slice_integrand
+from sof_jax.distributions import Mixture
+from sof_jax.distributions.base import broadcast_batches
+
+Powers = Sequence[tuple[Any, float]]  # Densities and their exponents, for their product.
+
+
+def product(powers: Powers, batch_shape: tuple[int, ...]) -> Integrand:
+    """The product of densities, with each component of a mixture as a feature."""
+
+    def log_value(x: Array) -> Array:
+        terms = (exponent * density.log_prob(x) for density, exponent in powers)
+        return sum(terms, jnp.zeros_like(x[..., 0]))
+
+    def energies(x: Array) -> Array:
+        features = []
+        for index, (density, exponent) in enumerate(powers):
+            others = product([*powers[:index], *powers[index + 1 :]], batch_shape).log_value(x)
+            if isinstance(density, Mixture):
+                each = density.log_weights + density.components.log_prob(x[..., None, :])
+                features.append(-jnp.moveaxis(exponent * each, -1, 0) - others)
+        shape = jnp.broadcast_shapes(x.shape[:-1], batch_shape)
+        features = features or [-log_value(x)[None]]
+        return jnp.concatenate([jnp.broadcast_to(each, (len(each), *shape)) for each in features])
+
+    return Integrand(batch_shape, log_value, energies)
+
+
+def log_mass(region: Region, density: Any, exponent: float = 1) -> Array:
+    """The log of the integral of `density ** exponent` over the region."""
+    batch_shape = broadcast_batches(region.batch_shape, density.batch_shape)
+    if isinstance(density, Mixture) and exponent == 1:
+        each = log_mass(with_component_axis(region), density.components)
+        return logsumexp(density.log_weights + each)
+    if not isinstance(density, Normal):
+        return region.integrate(product([(density, exponent)], batch_shape)).log_mass
+
+    # A power of a normal is another normal, times a constant.
+    normal = Normal(density.mean, density.scale_tril / math.sqrt(exponent))
+    log_factors = (1 - exponent) * (density.log_scales + LOG_ROOT_TAU) - math.log(exponent) / 2
+    if region.patches is not None:
+        mass = region.integrate(slice_integrand(normal, batch_shape)).log_mass
+    else:
+        integrand = product([(normal, 1)], batch_shape)
+        mass = _log_share_of_samples(region, normal, batch_shape)
+        mass = redo_where(mass < math.log(0.25), lambda: region.integrate(integrand).log_mass, mass)
+    return mass + log_factors.sum(-1)
+
+
+def with_component_axis(tree: Any) -> Any:
+    """A region or a normal with a last batch axis of size one, to meet a mixture's components."""
+    return jax.tree.map(lambda x: jnp.expand_dims(x, len(tree.batch_shape)), tree)
+
+
+def _log_share_of_samples(region: Region, normal: Normal, batch_shape: tuple[int, ...]) -> Array:
+    """The log of the share of the normal's own Sobol points that lie in the region."""
+    from scipy.special import ndtri
+
+    half = ndtri(sobol.sobol_points(normal.dimension, sobol.NUM_NODES // 2))
+    noise = leading(jnp.asarray(np.concatenate([half, -half])), 0, len(batch_shape))
+    fixed = jax.lax.stop_gradient(normal)
+
+    def part(noise: Array) -> Integral:
+        # The points stay put, and importance weights, all equal in value, carry the gradient.
+        x = fixed.push(noise)
+        log_weights = normal.evaluate(x) - fixed.evaluate(x)
+        inside = region.test(x)
+        log_weights = jnp.broadcast_to(log_weights, inside.shape)
+        return total(Integral(log_weights, inside[..., None]))
+
+    return jnp.log(sum_in_blocks(part, batch_shape, noise).means[..., 0] + 1e-12)
+
+
+def log_square_integral(density: Any, centre: Array, spread: Array) -> Array:
+    """The log of the integral of `density ** 2` over all space, which is mapped onto a cube.
+
+    `centre` and `spread`, `[..., d]`, say roughly where to look.
+    """
+    dimension = centre.shape[-1]
+    batch_shape = broadcast_batches(density.batch_shape, centre.shape[:-1])
+    square = product([(density, 2)], batch_shape)
+
+    def stretched(function: Callable[[Array], Array], sign: int) -> Callable[[Array], Array]:
+        def on_cube(t: Array) -> Array:
+            u = jnp.clip(2 * t - 1, -0.9999, 0.9999)
+            slopes = 2 * spread * (1 + u * u) / (1 - u * u) ** 2
+            return function(centre + spread * u / (1 - u * u)) + sign * jnp.log(slopes).sum(-1)
+
+        return on_cube
+
+    integrand = Integrand(
+        batch_shape, stretched(square.log_value, 1), stretched(square.energies, -1)
+    )
+    if dimension in panels.ORDER:
+        return panels.Rule(panels.unit_cube(dimension), integrand).integrate().log_mass
+    nodes = jnp.asarray(sobol.sobol_points(dimension, sobol.NUM_NODES))
+    nodes = leading(nodes, 0, len(batch_shape))
+    cube = sobol.Space(jnp.arange(2.0)[:, None] * jnp.ones(dimension), lambda t: jnp.array(True))
+    log_weights = jnp.full(nodes.shape[:-1], -math.log(len(nodes)))
+    return sobol.Rule(cube, log_weights, nodes, integrand).integrate().log_mass

@@ -1,0 +1,103 @@
+"""Densities that are zero outside a region."""
+
+from __future__ import annotations
+
+import functools
+import math
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+from sof_jax.constraints.region import Region
+from sof_jax.constraints.region.tracing import on_any_mesh, precisely_jitted
+from sof_jax.densities import integrals, slices
+from sof_jax.densities.base import Density, as_density
+from sof_jax.densities.normal import Normal
+from sof_jax.distributions import Mixture
+from sof_jax.distributions.base import broadcast_batches
+
+
+class Uniform(Density):
+    """The constraint distribution of a region, as `sof.uniform` makes it."""
+
+    children = ("region",)
+
+    def __init__(self, region: Region) -> None:
+        self.region = region
+
+    @property
+    def dimension(self) -> int:
+        return len(self.region.variables)
+
+    @property
+    def batch_shape(self) -> tuple[int, ...]:
+        return self.region.batch_shape
+
+    def evaluate(self, x: Array) -> Array:
+        return _inside(self.region, x, -self.region.log_volume)
+
+    def draw(self, key: Array, shape: tuple[int, ...]) -> Array:
+        return self.region.sample(key, shape)
+
+
+class Truncated(Density):
+    """A density restricted to a region and renormalised, as `sof.condition` makes it.
+
+    Its samples always satisfy the region's rules. They carry no gradient.
+
+    Attributes:
+        log_mass: The log of the probability that `density` gives to `region`.
+    """
+
+    children = ("density", "region", "log_mass")
+
+    def __init__(self, density: Any, region: Region) -> None:
+        if isinstance(density, Region):
+            density = Uniform(density)
+        if isinstance(density, Truncated) and is_same(density.region, region):
+            density = density.density
+        self.density, self.region = as_density(density, len(region.variables)), region
+        self.log_mass = _log_mass(region, self.density)
+
+    @property
+    def dimension(self) -> int:
+        return len(self.region.variables)
+
+    @property
+    def batch_shape(self) -> tuple[int, ...]:
+        return broadcast_batches(self.region.batch_shape, self.density.batch_shape)
+
+    def evaluate(self, x: Array) -> Array:
+        return _inside(self.region, x, self.density.log_prob(x) - self.log_mass)
+
+    def draw(self, key: Array, shape: tuple[int, ...]) -> Array:
+        density, region = jax.lax.stop_gradient((self.density, self.region))
+        if isinstance(density, Mixture):
+            each = Truncated(density.components, integrals.with_component_axis(region))
+            return Mixture(density.log_weights + each.log_mass, each).sample(key, shape)
+        if isinstance(density, Normal) and region.patches is not None:
+            integrand = slices.slice_integrand(density, self.batch_shape)
+        else:
+            integrand = integrals.product([(density, 1)], self.batch_shape)
+        quantile = functools.partial(slices.quantile, density)
+        points = jax.lax.stop_gradient(region.draw(key, math.prod(shape), integrand, quantile))
+        points = jnp.where(jnp.isfinite(self.log_mass)[..., None], points, jnp.nan)
+        return points.reshape(*shape, *points.shape[1:])
+
+
+def is_same(first: Region | None, second: Region | None) -> bool:
+    """Whether two regions are known to be one. Inside `jit`, copies are not."""
+    leaves = jax.tree.leaves(first), jax.tree.leaves(second)
+    return len(leaves[0]) == len(leaves[1]) and all(a is b for a, b in zip(*leaves, strict=True))
+
+
+def _inside(region: Region, x: Array, log_prob: Array) -> Array:
+    log_prob = jnp.where(jnp.isnan(x).any(-1), jnp.nan, log_prob)
+    return jnp.where(region.contains(x) | jnp.isnan(log_prob), log_prob, -jnp.inf)
+
+
+@precisely_jitted
+def _log_mass(region: Region, density: Any) -> Array:
+    return on_any_mesh(integrals.log_mass, lambda c, f: f.log_prob(c.mean), region, density)
