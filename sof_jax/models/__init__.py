@@ -1,5 +1,6 @@
 """Flax Linen networks. Each returns logits."""
 
 from sof_jax.models.feedforward import CNN, MLP
+from sof_jax.models.recurrent import BiLSTM
 
-__all__ = ["CNN", "MLP"]
+__all__ = ["CNN", "MLP", "BiLSTM"]

@@ -1,0 +1,263 @@
+"""The constraint that `transitions` makes."""
+
+from __future__ import annotations
+
+import dataclasses
+import functools
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+from jax.typing import ArrayLike
+
+from sof_jax.constraints import weights as slots
+from sof_jax.constraints.base import Constraint, Listing
+from sof_jax.constraints.sequences import layout, relaxation
+from sof_jax.constraints.sequences.counting import count_paths
+from sof_jax.constraints.sequences.listing import list_models
+from sof_jax.constraints.sequences.recursion import Lattice, forward, walk_back
+from sof_jax.constraints.sequences.semirings import LOG, MAX
+from sof_jax.constraints.sequences.tagging import Roles, roles_of
+from sof_jax.constraints.soft import conjoin
+from sof_jax.logic.variables import NO_VALUE, Variables
+
+_STATIC = {"static": True}
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True, eq=False, repr=False)
+class Chain(Constraint):
+    """Sequences whose tags make only legal moves. `transitions` makes one, and tells the rest.
+
+    It is also a set of rules for soft logic: see `names`.
+    """
+
+    allowed: Array  # [k, k]
+    first: Array  # [k]
+    last: Array  # [k]
+    lengths: Array | None  # [...]
+    spans: Array | None  # [..., length, length]
+    within: Constraint | None  # Over `position`.
+    position: Variables = dataclasses.field(metadata=_STATIC)  # Its first variable is the tag.
+    length: int = dataclasses.field(metadata=_STATIC)
+    exempt: tuple[str, ...] = dataclasses.field(metadata=_STATIC)
+    listed_rows: int = dataclasses.field(metadata=_STATIC)  # At least the count; 0 if it is large.
+
+    def __repr__(self) -> str:
+        return f"Chain({self.length} of {self.position}, batch_shape={self.batch_shape})"
+
+    @property
+    def variables(self) -> Variables:  # type: ignore[override]
+        return layout.repeated(self.position, self.length)
+
+    @property
+    def batch_shape(self) -> tuple[int, ...]:
+        return np.broadcast_shapes(np.shape(self.lengths), np.shape(self.spans)[:-2])
+
+    @property
+    def present(self) -> Array | None:
+        if self.lengths is None:
+            return None
+        shape = (*self.lengths.shape, self.length, len(self.position))
+        return layout.join(self.position, "values", self._unpadded(jnp.ones(shape, bool), False))
+
+    def flat_logits(self, logits: ArrayLike) -> Array:
+        """Logits `[..., length, width]` or flat, as flat logits that are 0 on padding."""
+        return layout.join(self.position, "logits", self._position_logits(logits))
+
+    def by_position(self, flat: Array) -> Array:
+        """Flat logits, or anything laid out like them, as `[..., length, width]`."""
+        return layout.split(self.position, "logits", flat)
+
+    @jax.jit
+    def log_mass(self, log_probs: Array) -> Array:
+        tags = self._tag_masses(self._position_weights(log_probs))
+        return forward(LOG, self._lattice(tags), tags)[0]
+
+    @jax.jit
+    def best_model(self, weights: Array) -> Array:
+        weights = self._position_weights(weights)
+        scores = weights
+        if self.within is not None:
+            cases = self._for_each_tag(weights)
+            best = self.within.best_model(cases)
+            rest = jnp.where(
+                best[..., 0] == NO_VALUE, -jnp.inf, slots.score(self.position, cases, best)
+            )
+            scores = weights[..., self._tag_slots] + rest
+        lattice = self._lattice(scores)
+        total, trace = forward(MAX, lattice, scores)
+        tags = walk_back(lattice, trace)[..., None]
+        if self.within is None:
+            return self._assignments(total, tags)
+        return self._assignments(total, jnp.take_along_axis(best, tags[..., None], -2)[..., 0, :])
+
+    @jax.jit
+    def sample_model(self, key: Array, weights: Array) -> Array:
+        tag_key, rest_key = jax.random.split(key)
+        log_probs, totals = slots.normalize(self.position, self._position_weights(weights))
+        masses = self._tag_masses(log_probs) + jnp.where(totals == -jnp.inf, totals, 0).sum(
+            -1, keepdims=True
+        )
+        lattice = self._lattice(masses)
+        total, trace = forward(LOG, lattice, masses)
+        tags = walk_back(lattice, trace, tag_key)[..., None]
+        if self.within is None:
+            return self._assignments(total, tags)
+        return self._assignments(
+            total, self.within.sample_model(rest_key, self._with_tag(log_probs, tags))
+        )
+
+    def count_models(self, allowed: np.ndarray) -> np.ndarray:
+        allowed = layout.split(self.position, "slots", np.asarray(allowed))
+        ways = allowed.astype(int) if self.within is None else ways_by_tag(self.within, allowed)
+        lengths = np.asarray(self.length if self.lengths is None else self.lengths)
+        tables = jax.device_get((self.allowed, self.first, self.last, lengths, self.spans))
+        return count_paths(Lattice(*tables, self._roles), ways)
+
+    def listing(self) -> Listing | None:
+        return _list_models(self, self.listed_rows) if self.listed_rows else None
+
+    @property
+    def names(self) -> tuple[str, ...]:
+        """The soft rules, in the order of `violations` and `broken`.
+
+        - `after A`, for each tag: a legal tag follows it. Then `first` and `last`.
+        - With spans, for each role. `start X`: where an allowed span of several tokens starts, a
+          start of X needs an end of X where such a span ends. `end X` is its mirror image.
+          `no start X` and `no end X`: elsewhere, X does not start or end. `span X`: every whole
+          span of X, of one token or more, is allowed.
+        - With rules, `with A`, for each tag: where it stands, the rules hold.
+        """
+        domain, roles = self.position.domains[0], self._roles
+        tags = domain.labels or domain.values
+        names = [*(f"after {tag}" for tag in tags), "first", "last"]
+        if roles:
+            bound = [role for role in roles.names if role not in self.exempt]
+            names += [f"{rule} {role}" for rule in relaxation.SPAN_RULES for role in bound]
+        return (*names, *(f"with {tag}" for tag in tags if self.within is not None))
+
+    def __len__(self) -> int:
+        return len(self.names)
+
+    @functools.partial(jax.jit, static_argnames="logic")
+    def violations(self, logits: ArrayLike, logic: str = "product") -> Array:
+        """Each rule's violation, summed over the positions: `[..., len(self)]`."""
+        log_probs = slots.log_probs(self.position, self._position_logits(logits))
+        failures = None
+        if self.within is not None:
+            masses = self.within.log_mass(self._for_each_tag(log_probs))
+            failures = jnp.where(masses > 0, 0, -jnp.expm1(masses))
+        return self._violations(logic, jnp.exp(log_probs[..., self._tag_slots]), failures)
+
+    @jax.jit
+    def broken(self, assignments: ArrayLike) -> Array:
+        """How often assignments `[..., variables]` break each rule: `[..., len(self)]`.
+
+        Padding is ignored. Elsewhere, `NO_VALUE` breaks what any value in its place could.
+        """
+        assignments = jnp.asarray(assignments)
+        self.variables.check_width(assignments.shape, len(self.variables), "values")
+        values = layout.split(self.position, "values", assignments)
+        taken = slots.indicators(self.position, values)[..., self._tag_slots]
+        taken |= ~taken.any(-1, keepdims=True)
+        failures = None if self.within is None else 1.0 - self.within.contains(values)[..., None]
+        return self._violations("godel", taken.astype(jnp.float32), failures).astype(jnp.int32)
+
+    def _violations(self, logic: str, probs: Array, failures: Array | None) -> Array:
+        """From each tag's probability, and the probability that the rules fail given that tag."""
+        probs = self._unpadded(self._broadcast(probs), 0)
+        lattice = self._lattice(probs)
+        parts = [relaxation.transition_violations(logic, lattice, probs)]
+        if self.spans is not None:
+            parts.append(relaxation.span_violations(logic, lattice, probs))
+        if failures is not None:
+            parts.append(conjoin(logic, *jnp.broadcast_arrays(probs, failures)).sum(-2))
+        return jnp.concatenate(parts, -1)
+
+    @property
+    def _roles(self) -> Roles | None:
+        return (
+            None if self.spans is None else roles_of(self.position.domains[0].labels, self.exempt)
+        )
+
+    @property
+    def _tag_slots(self) -> slice:
+        return slice(self.position.num_booleans, self.position.num_booleans + len(self.first))
+
+    def _lattice(self, tag_weights: Array) -> Lattice:
+        batch_shape = tag_weights.shape[:-2]
+        lengths = jnp.broadcast_to(
+            self.length if self.lengths is None else self.lengths, batch_shape
+        )
+        shape = (*batch_shape, self.length, self.length)
+        spans = None if self.spans is None else jnp.broadcast_to(self.spans, shape)
+        return Lattice(self.allowed, self.first, self.last, lengths, spans, self._roles)
+
+    def _broadcast(self, x: Array) -> Array:
+        """`x` `[..., length, width]` with one entry for each example."""
+        try:
+            batch_shape = np.broadcast_shapes(self.batch_shape, x.shape[:-2])
+        except ValueError:
+            raise ValueError(
+                f"The batch shape {x.shape[:-2]} does not broadcast against {self.batch_shape}, "
+                "that of the chain's lengths and spans; give all one row for each example."
+            ) from None
+        return jnp.broadcast_to(x, (*batch_shape, *x.shape[-2:]))
+
+    def _unpadded(self, x: Array, fill: Any) -> Array:
+        """`x` `[..., length, width]` with `fill` on padding."""
+        if self.lengths is None:
+            return x
+        positions = jnp.arange(self.length)[(None,) * self.lengths.ndim]
+        present = (positions < self.lengths[..., None])[..., None]
+        return jnp.where(*jnp.broadcast_arrays(present, x), fill)
+
+    def _position_logits(self, logits: ArrayLike) -> Array:
+        logits, width = slots.as_float(logits), self.position.num_logits
+        if logits.shape[-2:] != (self.length, width):
+            if logits.shape[-1:] != (self.length * width,):
+                raise ValueError(
+                    f"Expected logits of shape [..., {self.length}, {width}], or flat with "
+                    f"{self.length * width} on the last axis, got shape {logits.shape}."
+                )
+            logits = self.by_position(logits)
+        return logits if self.lengths is None else self._unpadded(self._broadcast(logits), 0)
+
+    def _position_weights(self, weights: Array) -> Array:
+        return self._unpadded(self._broadcast(layout.split(self.position, "slots", weights)), 0)
+
+    def _with_tag(self, weights: Array, tags: Array) -> Array:
+        """A position's weights `[..., slots]`, with the tag certain to be `tags` `[..., 1]`."""
+        indices = self.position.slot_indices
+        is_tag, indices, tags = jnp.broadcast_arrays(self.position.slot_owners == 0, indices, tags)
+        certain = jnp.where(indices == tags, 0, -jnp.inf)
+        return jnp.where(*jnp.broadcast_arrays(is_tag, certain, weights))
+
+    def _for_each_tag(self, weights: Array) -> Array:
+        return self._with_tag(weights[..., None, :], jnp.arange(len(self.first))[:, None])
+
+    def _tag_masses(self, log_probs: Array) -> Array:
+        """`[..., length, k]`: the log-probability of each tag together with the rules."""
+        if self.within is None:
+            return log_probs
+        return log_probs[..., self._tag_slots] + self.within.log_mass(self._for_each_tag(log_probs))
+
+    def _assignments(self, total: Array, values: Array) -> Array:
+        values = jnp.where((total > -jnp.inf)[..., None, None], values, NO_VALUE)
+        return layout.join(self.position, "values", self._unpadded(values, NO_VALUE))
+
+
+def ways_by_tag(within: Constraint, allowed: np.ndarray) -> np.ndarray:
+    """How many of a position's models have each tag and take only `allowed` `[..., slots]`."""
+    position = within.variables
+    cases = (position.slot_owners != 0) | (
+        position.slot_indices == np.arange(position.sizes[0])[:, None]
+    )
+    rows, row_of = np.unique(allowed.reshape(-1, position.num_slots), axis=0, return_inverse=True)
+    return within.count_models(rows[:, None] & cases)[row_of.reshape(allowed.shape[:-1])]
+
+
+_list_models = jax.jit(list_models, static_argnums=1)

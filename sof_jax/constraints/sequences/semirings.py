@@ -1,0 +1,61 @@
+"""The two ways to combine log-weights: summing them, and keeping the best."""
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+from sof_jax.constraints.weights import logsumexp
+
+_FLOOR = 1e-36  # Stands for the terms that underflow, so that only an impossible sum is zero.
+_TRUSTED = 1e-25  # A sum above this does not feel the floor.
+
+
+class Semiring(NamedTuple):
+    sum: Callable[[Array, int], Array]  # Along an axis.
+    move: Callable[[Array, Array], Array]  # For each b, the sum of `x[..., a]` if `allowed[a, b]`.
+
+
+def _log_move(x: Array, allowed: Array) -> Array:
+    """One matrix product of probabilities, for `x <= 0`, unless a sum is too small to trust.
+
+    Such a sum cannot be dropped, since a trailing path may win later.
+    """
+    terms = jnp.where(x == -jnp.inf, 0, jnp.maximum(jnp.exp(x), _FLOOR))
+    sums = jnp.matmul(terms, allowed.astype(x.dtype), precision="highest")
+    small = sums < _TRUSTED
+    quick = jnp.where(small, -jnp.inf, _log(jnp.where(small, 1, sums)))
+    return _redo(_any(small & (sums > 0)), quick, x, allowed)
+
+
+@jax.checkpoint  # Or the gradient would keep `k * k` terms for every step, needed or not.
+def _redo(needed: Array, quick: Array, x: Array, allowed: Array) -> Array:
+    return jax.lax.cond(needed, lambda: logsumexp(_terms(x, allowed), -2), lambda: quick)
+
+
+@jax.custom_jvp
+def _log(x: Array) -> Array:
+    """`log`, with higher derivatives that never square a tiny `x`."""
+    return jnp.log(x)
+
+
+_log.defjvps(lambda tangent, result, _: tangent * jnp.exp(-result))
+
+
+@jax.custom_batching.custom_vmap
+def _any(mask: Array) -> Array:
+    """Also over `vmap`'s axes, as a `cond` on a mapped predicate would run both its branches."""
+    return mask.any()
+
+
+_any.def_vmap(lambda size, mapped, mask: (_any(mask), False))
+
+
+def _terms(x: Array, allowed: Array) -> Array:
+    return jnp.where(*jnp.broadcast_arrays(allowed, x[..., None]), -jnp.inf)
+
+
+LOG = Semiring(logsumexp, _log_move)
+MAX = Semiring(jnp.max, lambda x, allowed: _terms(x, allowed).max(-2))
