@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import hashlib
 import zipfile
 import zlib
 from collections.abc import Sequence
@@ -21,6 +22,7 @@ from sof_jax.cli import output
 from sof_jax.cli.blocks import by_rows
 from sof_jax.constraints.base import Constraint
 from sof_jax.data.features import Feature
+from sof_jax.logic import source
 from sof_jax.logic.rules import Rules
 from sof_jax.logic.variables import Variables
 
@@ -89,6 +91,7 @@ class Classifier:
         description = {
             "version": FORMAT_VERSION,
             "variables": variable_names,
+            "rules_digest": digest(folder / _RULES),
             "compiled": self.circuit is not None,
             "hidden": self.hidden,
             "features": self.features and [feature._asdict() for feature in self.features],
@@ -113,13 +116,13 @@ class Classifier:
             features = description["features"] and [Feature(**f) for f in description["features"]]
             scale, params = Scale(**weights["scale"]), {"params": weights["params"]}
             names, hidden = description["variables"], tuple(description["hidden"])
-            compiled, outputs = description["compiled"], params["params"][f"Dense_{len(hidden)}"]
+            compiled, rules_digest = description["compiled"], description["rules_digest"]
         except (zipfile.BadZipFile, zlib.error, EOFError, ValueError, KeyError, TypeError):
             raise ValueError(f"The model in {folder} is damaged. Train it again.") from None
+        if digest(folder / _RULES) != rules_digest:
+            raise ValueError(f"{folder / _RULES} has been changed. Train with the new rules.")
         rules = sof.read(folder / _RULES, names or None)
         circuit = sof.load(folder / _CIRCUIT) if compiled else None
-        if len(outputs["bias"]) != rules.variables.num_logits:
-            raise ValueError(f"{folder / _RULES} has been changed. Train the model again.")
         return cls(rules, circuit, features, scale, hidden, params)
 
 
@@ -130,6 +133,11 @@ def save_rules(folder: Path, rules_file: Path, circuit: Any) -> None:
         circuit.save(folder / _CIRCUIT)
     with output.replacing(folder / _RULES) as scratch:
         scratch.write_bytes(rules_file.read_bytes())
+
+
+def digest(rules_file: Path) -> str:
+    """A fingerprint that survives another system's line ends."""
+    return hashlib.sha256(source.read_text(rules_file).encode()).hexdigest()
 
 
 def has_rules(folder: Path) -> bool:

@@ -9,7 +9,6 @@ from absl import flags
 
 METHODS = ("auto", "objective", "primal_dual", "none")
 OBJECTIVES = ("semantic_loss", "fisher_rao", "bhattacharyya", "kl", "pooled_kl", "l2", "wmc")
-DEFAULT_OBJECTIVE = "semantic_loss"
 
 _LARGEST = 2**31 - 1
 _count = functools.partial(flags.DEFINE_integer, lower_bound=1, upper_bound=_LARGEST)
@@ -64,11 +63,11 @@ class Train:
         "How the rules act in training: as an exact objective, through a learned multiplier each, "
         "or not at all. auto is objective, or primal_dual for rules too large to compile.",
     )
-    objective: str | None = _choice(
-        None,
-        OBJECTIVES,
-        f"The objective, by default {DEFAULT_OBJECTIVE}. pooled_kl asks each batch to cover the "
-        "valid labellings evenly, which suits balanced classes.",
+    objective: str = _choice(
+        "auto",
+        ("auto", *OBJECTIVES),
+        "pooled_kl asks each batch to show the valid labellings as often as the labelled rows do. "
+        "auto is pooled_kl if there are as many such rows as labellings, or else semantic_loss.",
     )
     weight: float = _flag(1, "The objective's weight against the labels.", flags.DEFINE_float)
     seed: int = _flag(0, "Seeds the start, the batches and which images are labelled.", _index)

@@ -6,6 +6,7 @@ mean the same for any scale of the label loss, any number of labels and any obje
 
 import dataclasses
 import functools
+from collections import Counter
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -48,11 +49,20 @@ class Recipe:
     hidden: tuple[int, ...]
 
     @classmethod
-    def of(cls, chosen: options.Train, method: str, data: Dataset) -> "Recipe":
+    def of(cls, chosen: options.Train, circuit: Constraint | None, data: Dataset) -> "Recipe":
+        """Settles what the flags leave open."""
+        method, objective = chosen.method, chosen.objective
+        if method == "auto":
+            method = "primal_dual" if circuit is None else "objective"
+        if objective == "auto":
+            is_few = (
+                circuit and circuit.listing() and circuit.count <= data.train.known.all(1).sum()
+            )
+            objective = "pooled_kl" if is_few else "semantic_loss"
         steps = EPOCHS * data.train.known.any(1).sum() // chosen.batch_size
         return cls(
             method,
-            chosen.objective or options.DEFAULT_OBJECTIVE,
+            objective,
             chosen.weight,
             chosen.steps or int(np.clip(steps, MIN_STEPS, MAX_STEPS)),
             chosen.batch_size,
@@ -82,8 +92,10 @@ def train(
     counts = by_rows(functools.partial(_taken, variables), labelled.labels).sum(0)
     params = _start(recipe.hidden, variables, seed, scale, counts)
     typical = labelled.labels[np.linspace(0, labelled.size - 1, 256).astype(int)]
-    ruling = circuit if recipe.method == "objective" else None
-    units = _units(recipe.objective, variables, ruling, typical)
+    target: Any = circuit if recipe.method == "objective" else None
+    if target is not None and recipe.objective == "pooled_kl":
+        target = _label_frequencies(target, labelled)
+    units = _units(recipe.objective, variables, target, typical)
 
     def evaluate(params: Any) -> dict[str, float]:
         if not data.valid.size:
@@ -92,10 +104,10 @@ def train(
         return {"validation": -by_rows(errors, data.valid.inputs, data.valid.labels).mean()}
 
     result = training.fit(
-        Partial(loss_fn, scale, ruling, units),
+        Partial(loss_fn, scale, target, units),
         params,
         optimizer,
-        _stream(recipe, ruling, data.train, labelled, seed),
+        _stream(recipe, circuit, data.train, labelled, seed),
         steps=recipe.steps,
         seed=seed,
         evaluate=evaluate,
@@ -111,6 +123,15 @@ def label_loss(variables: Variables, logits: Array, labels: Array) -> Array:
     return -slots.score(variables, slots.log_probs(variables, logits), labels)
 
 
+def _label_frequencies(circuit: Constraint, rows: Rows) -> Any:
+    """The valid labellings as often as the rows show them, with one more row shared among all."""
+    listing: Any = jax.device_get(circuit.listing())
+    labellings = listing.assignments[listing.is_model]
+    seen = Counter(row.tobytes() for row in rows.labels)
+    counts = np.array([seen[each.tobytes()] for each in labellings]) + 1 / len(labellings)
+    return sof.Weighted(circuit.variables, labellings, counts / counts.sum())
+
+
 def _objective(name: str, target: Any, logits: Array, weights: Array) -> Array:
     if name == "pooled_kl":
         return sof.kl(target, sof.pool(sof.Independent(target.variables, logits), weights))
@@ -124,7 +145,7 @@ def _build(recipe: Recipe, rules: Rules) -> tuple[Callable[..., Any], Any]:
     model = models.MLP(recipe.hidden, variables.num_logits, DROPOUT, INPUT_DROPOUT)
 
     def loss_fn(
-        scale: Scale, circuit: Any, units: Array, params: Any, step: _Step, key: Array
+        scale: Scale, target: Any, units: Array, params: Any, step: _Step, key: Array
     ) -> tuple[Array, Array | None, dict[str, Array]]:
         inputs, labels = step.labelled.rows
         logits: Any = model.apply(params, scale.apply(inputs), key)
@@ -136,7 +157,7 @@ def _build(recipe: Recipe, rules: Rules) -> tuple[Callable[..., Any], Any]:
         logits = model.apply(params, scale.apply(inputs), jax.random.fold_in(key, 1 << 16))
         if recipe.method == "primal_dual":
             return task, step.ruled.mean(sof.violations(rules, logits)), metrics
-        target = circuit if labels is None else circuit.clamp(labels, labels != NO_VALUE)
+        target = target if labels is None else target.clamp(labels, labels != NO_VALUE)
         term = _objective(recipe.objective, target, logits, step.ruled.weights) / units[1]
         weight = recipe.weight * jnp.minimum(step.progress / RAMP, 1)
         return task + weight * term, None, {**metrics, "objective": term}
@@ -162,7 +183,7 @@ def _stream(
     if recipe.method == "none":
         return lambda step: _Step(first(step), None, np.float32(0))
     evidence = None
-    if circuit is not None and recipe.objective != "pooled_kl":
+    if circuit and recipe.method == "objective" and recipe.objective != "pooled_kl":
         partly = rows.known.any(1) & ~rows.known.all(1)
         if partly.any():
             partly[partly] = checking.can_hold(circuit, rows.labels[partly])
@@ -184,11 +205,11 @@ def _start(
 
 
 @jax.jit(static_argnames=["objective", "variables"])
-def _units(objective: str, variables: Variables, circuit: Any, labels: Array) -> Array:
+def _units(objective: str, variables: Variables, target: Any, labels: Array) -> Array:
     """The label loss and the objective at zero logits."""
     zeros = jnp.zeros((len(labels), variables.num_logits))
     task = label_loss(variables, zeros, labels).mean()
-    term = 1 if circuit is None else _objective(objective, circuit, zeros[:1], jnp.ones(1))
+    term = 1 if target is None else _objective(objective, target, zeros[:1], jnp.ones(1))
     return jnp.stack([jnp.where(task > 0, task, 1), jnp.maximum(term, 0.1)])
 
 

@@ -112,6 +112,9 @@ def conclude(
         "test_rows": data.test.size,
         "broken_rules": broken,
     }
+    if multipliers is not None:
+        pairs = zip(rules.names, multipliers.tolist(), strict=True)
+        about["multipliers"] = [{"rule": name, "multiplier": value} for name, value in pairs]
     output.write_json(folder / run_folder.METRICS, {"version": 1, **scores, **metrics, **about})
     written = [run_folder.MODEL + "/", run_folder.METRICS, run_folder.TRAINING_PLOT]
     _plot_training(folder / run_folder.TRAINING_PLOT, compared)

@@ -2,7 +2,6 @@
 
 import contextlib
 import dataclasses
-import hashlib
 import shlex
 import sys
 from pathlib import Path
@@ -15,7 +14,7 @@ from jax.experimental import multihost_utils
 import sof_jax as sof
 from sof_jax.cli import classifier, options, output, recipe, report, run_folder
 from sof_jax.cli.run_folder import RunFolder
-from sof_jax.constraints.base import Constraint
+from sof_jax.constraints.base import MAX_LISTED_MODELS, Constraint
 from sof_jax.data import built_in
 from sof_jax.data.dataset import Dataset
 from sof_jax.data.labelled_table import read_labelled_table
@@ -46,14 +45,11 @@ def _train(chosen: options.Train) -> None:
     data = _read_data(chosen, rules)
     settings = {name: getattr(chosen, name) for name in _DECISIVE.split()}
     settings["data_digest"] = data.digest()
-    settings["rules_digest"] = hashlib.sha256(rules_file.read_bytes()).hexdigest()
+    settings["rules_digest"] = classifier.digest(rules_file)
     folder = RunFolder.choose(chosen.output_dir, chosen.data, settings)
     circuit = _prepare(folder, chosen, rules, rules_file)
 
-    method = chosen.method
-    if method == "auto":
-        method = "primal_dual" if circuit is None else "objective"
-    plan = recipe.Recipe.of(chosen, method, data)
+    plan = recipe.Recipe.of(chosen, circuit, data)
     label_breaches = report.introduce(chosen.data, data, rules, circuit, plan)
     if (folder.path / run_folder.CHECKPOINTS).exists():
         print(f"Resuming the run in {folder.path}.")
@@ -67,9 +63,9 @@ def _train(chosen: options.Train) -> None:
         )  # fmt: skip
         return report.Outcome(model, history)
 
-    outcome = train(plan, "model", "labels alone " if method == "none" else "with rules   ")
+    outcome = train(plan, "model", "labels alone " if plan.method == "none" else "with rules   ")
     baseline = outcome if chosen.baseline else None
-    if chosen.baseline and method != "none":
+    if chosen.baseline and plan.method != "none":
         baseline = train(dataclasses.replace(plan, method="none"), "baseline", "without rules")
     if jax.process_index() == 0:
         outcome.model.save(folder.path / run_folder.MODEL, chosen.variables)
@@ -163,8 +159,14 @@ def _compile(chosen: options.Train, rules: Rules) -> Any:
     if len(rules.hidden) and chosen.method == "primal_dual":
         raise ValueError("Soft logic cannot read hidden variables. Use --method=objective.")
     try:
-        return sof.compile(rules, time_limit=chosen.time_limit)
+        circuit = sof.compile(rules, time_limit=chosen.time_limit)
     except (TimeoutError, MemoryError):
-        if chosen.method == "objective" or chosen.objective or len(rules.hidden):
+        if chosen.method == "objective" or chosen.objective != "auto" or len(rules.hidden):
             raise ValueError(output.too_large(chosen.time_limit)) from None
         return None
+    if chosen.objective == "pooled_kl" and circuit.listing() is None:
+        raise ValueError(
+            f"pooled_kl takes at most {MAX_LISTED_MODELS:,} valid labellings, and these rules "
+            f"allow {output.big(circuit.count)}. Choose another --objective."
+        )
+    return circuit

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from sof_jax.data.cells import Numbers, factorize
+from sof_jax.data.cells import MISSING, Numbers, factorize
 from sof_jax.data.table import Table, fold
 
 MAX_CATEGORIES = 256
@@ -70,7 +70,7 @@ def read_features(
         else:
             places = {category: place for place, category in enumerate(feature.categories)}
             distinct, codes = factorize(table.cells[column].tolist())
-            chosen = np.array([places.get(fold(cell), -1) for cell in distinct])[codes]
+            chosen = np.array([places.get(_category(cell), -1) for cell in distinct])[codes]
             inputs[chosen >= 0, start + chosen[chosen >= 0]] = 1
     return inputs
 
@@ -101,15 +101,19 @@ def _choose(table: Table, numbers: Numbers, column: int, categorical: bool) -> F
     cells = table.cells[column].tolist()
     counts: Counter[str] = Counter()
     for cell, count in Counter(cells).items():
-        counts[fold(cell)] += count
-    filled = list(filter(None, counts))
+        counts[_category(cell)] += count
+    filled = [category for category in counts if category not in MISSING]
     if not categorical and len(filled) > 12 and all(map(_QUANTITY.fullmatch, filled)):
         cure = f"Write the numbers alone, or pass --categorical_columns={name!r}."
         raise table.bad_cell(column, text_rows[0], f"is not a plain number. {cure}")
     common = [category for category, count in counts.most_common(MAX_CATEGORIES) if count > 1]
     if not any(common):
         return "no value repeats" if filled else "empty"
-    return Feature(name, sorted(common))
+    return Feature(name, sorted(common)) if len(counts) > 1 else "one value throughout"
+
+
+def _category(cell: str) -> str:
+    return fold(cell).removesuffix(".")
 
 
 def _checked(

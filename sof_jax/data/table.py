@@ -11,7 +11,7 @@ import unicodedata
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
-from typing import TextIO
+from typing import Any, TextIO
 
 import duckdb
 import numpy as np
@@ -28,6 +28,7 @@ HEADER_LINES = 30
 TEXT = np.dtypes.StringDType()
 _CELLS_PER_FETCH = 200_000
 _DIALECT = """quote = '"', escape = '"', comment = '', header = false, null_padding = true"""
+_RAGGED_CURE = "Look for a missing cell, a separator outside quotes, or a quote left open."
 _FORMULA = re.compile(r"[\t\r]|\s*[=+\-@\uff1d\uff0b\uff0d\uff20]")
 _SIGNED_NUMBER = re.compile(r"\s*[+-][\d.,]+([eE][+-]?\d+)?\s*")
 
@@ -104,12 +105,16 @@ def read_table(path: str | os.PathLike[str], known: Sequence[str]) -> Table:
             with copy.open("w", encoding="utf-8", newline="\n") as body:
                 body.writelines(["\n"] * end + lines[end:])
                 shutil.copyfileobj(file, body)
-            cells = _read_cells(database, copy, len(names), separator, path)
+            width = 1 + max(column for column, name in enumerate(names) if name)
+            cells = _collect(_read_rows(database, copy, len(names) + 1, separator), width, path)
         except UnicodeDecodeError:
             raise ValueError(f"{path} is not UTF-8 text; save it as 'CSV UTF-8'.") from None
         except duckdb.Error as error:
             raise ValueError(_explain(error, path)) from None
-    return _tidy(Table(path, (*names, ""), cells, separator))
+    for name, times in Counter(filter(None, names)).items():
+        if times > 1:
+            raise ValueError(f"{path} has {times} columns named {name!r}; rename them.")
+    return Table(path, tuple(names[:width]), cells, separator)
 
 
 def write_table(file: TextIO, header: Sequence[str], rows: Iterable[Sequence[str]]) -> None:
@@ -172,46 +177,44 @@ def _find_header(
     return header
 
 
-def _read_cells(
-    database: duckdb.DuckDBPyConnection, body: Path, width: int, separator: str, path: Path
-) -> np.ndarray:
-    """`[width + 1, rows]`: the last column catches cells that stand beyond the header."""
-    columns = {f"c{column}": "VARCHAR" for column in range(width + 1)}
+def _read_rows(
+    database: duckdb.DuckDBPyConnection, body: Path, width: int, separator: str
+) -> Iterator[list[tuple[str | None, ...]]]:
+    """Blocks of the rows that are not blank. `None` fills a row up to `width` cells."""
+    columns = {f"c{column}": "VARCHAR" for column in range(width)}
     result = database.execute(
-        f"""SELECT coalesce(COLUMNS(*), '') FROM read_csv(
-            ?, columns = ?, delim = ?, auto_detect = false, parallel = false, {_DIALECT})""",
-        [str(body), columns, separator],
+        f"""FROM read_csv(?, columns = ?, delim = ?, nullstr = ?,
+            auto_detect = false, parallel = false, {_DIALECT})""",
+        [str(body), columns, separator, "\r"],  # No cell is a "\r", so an empty one stays text.
     )
-    blocks, count = [np.empty((width + 1, 0), TEXT)], 0
     while rows := result.fetchmany(1 + _CELLS_PER_FETCH // width):
-        if (count := count + len(rows) * width) > MAX_CELLS:
+        yield [row for row in rows if "".join(filter(None, row)).strip()]
+
+
+def _collect(blocks: Iterable[list[Any]], width: int, path: Path) -> np.ndarray:
+    """`[width, rows]`. A row of another length is refused, as its cells may have shifted."""
+    arrays, count = [], 0
+    for rows in filter(None, blocks):
+        for row in rows:
+            count += 1
+            if row[width - 1] is None or "".join(filter(None, row[width:])).strip():
+                raise ValueError(
+                    f"{path}, data row {count} (which starts {row[0][:30]!r}) has "
+                    f"{len(row) - row.count(None)} cells, and the header has {width}. {_RAGGED_CURE}"
+                )
+        if count * width > MAX_CELLS:
             raise ValueError(f"{path} is past the limit of {MAX_CELLS:,} cells; split it.")
-        blocks.append(np.array([row for row in rows if "".join(row).strip()], TEXT).T)
-    return np.concatenate([block for block in blocks if block.size] or blocks[:1], axis=1)
-
-
-def _tidy(table: Table) -> Table:
-    """Drops the nameless columns at the end, and refuses a table whose columns are unclear."""
-    width = 1 + max(column for column, name in enumerate(table.names) if name)
-    for column in range(width, len(table.names)):
-        if (rows := np.flatnonzero(np.strings.strip(table.cells[column]) != "")).size:
-            raise ValueError(
-                f"{table.path}, data row {rows[0] + 1} has more cells than the header has names. "
-                f"Name every column, and put a cell that holds {table.separator!r} in quotes."
-            )
-    for name, times in Counter(filter(None, table.names)).items():
-        if times > 1:
-            raise ValueError(f"{table.path} has {times} columns named {name!r}; rename them.")
-    if not len(table):
-        raise ValueError(f"{table.path} has no rows below its header.")
-    return dataclasses.replace(table, names=table.names[:width], cells=table.cells[:width])
+        arrays.append(np.array([row[:width] for row in rows], TEXT).T)
+    if not arrays:
+        raise ValueError(f"{path} has no rows below its header.")
+    return np.concatenate(arrays, axis=1)
 
 
 def _explain(error: duckdb.Error, path: Path) -> str:
     """DuckDB's message, without its advice on options that our users do not have."""
     line = re.search(r"Error on Line: (\d+)", str(error))
     causes = {
-        "Expected Number of Columns": "it has more cells than the header has names",
+        "Expected Number of Columns": f"it has more cells than the header. {_RAGGED_CURE[:-1]}",
         "unterminated quote": "a double quote opens a cell and does not close it",
         "Maximum line size": f"it is past the limit of {MAX_LINE_LENGTH:,} characters",
     }
