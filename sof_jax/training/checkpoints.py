@@ -32,7 +32,7 @@ class Folder:
         if self.path.exists() and not self.path.is_dir():
             raise ValueError(f"{self.path} is a file. Checkpoints need a folder.")
         self._identity = identity
-        self._checkpointer = ocp.Checkpointer(ocp.CompositeCheckpointHandler())
+        self._checkpointer = _make_checkpointer()
         self.step = self._latest_step()
         if jax.process_count() > 1:
             multihost_utils.assert_equal(self.step, f"Every host must see the same {self.path}.")
@@ -52,7 +52,7 @@ class Folder:
                 "changed. Repeat that run's settings to resume it, or choose another folder."
             )
         blank = {name: np.empty(shape, dtype) for name, shape, dtype in manifest["arrays"]}
-        stored = self._read(path, "arrays", ocp.args.StandardRestore(_numbered(blank)))
+        stored = self._read(path, "arrays", ocp.args.PyTreeRestore(_numbered(blank)))
         return {name: stored.get(str(i), each) for i, (name, each) in enumerate(blank.items())}
 
     def save(self, step: int, arrays: Mapping[str, np.ndarray]) -> None:
@@ -66,7 +66,7 @@ class Folder:
         }
         path = self.path / f"step_{step}"
         items = ocp.args.Composite(
-            manifest=ocp.args.JsonSave(manifest), arrays=ocp.args.StandardSave(_numbered(arrays))
+            manifest=ocp.args.JsonSave(manifest), arrays=ocp.args.PyTreeSave(_numbered(arrays))
         )
         self._checkpointer.save(path, items)
         self.step = step
@@ -87,6 +87,23 @@ class Folder:
                 f"{path} is damaged, or is not a checkpoint of sof_jax. Nothing was changed. "
                 "Delete it to start again, or choose another folder."
             ) from error
+
+
+class _PlainArrays(ocp.PyTreeCheckpointHandler):
+    """A folder for each array. OCDBT, the default, loses them all under a path that holds "["."""
+
+    def __init__(self) -> None:
+        super().__init__(use_ocdbt=False)
+
+    def finalize(self, directory: Any) -> None:
+        """There are no OCDBT files to merge, and orbax would warn of that at every save."""
+
+
+def _make_checkpointer() -> ocp.Checkpointer:
+    registry, arrays = ocp.DefaultCheckpointHandlerRegistry(), _PlainArrays()
+    registry.add("arrays", ocp.args.PyTreeSave, arrays)
+    registry.add("arrays", ocp.args.PyTreeRestore, arrays)
+    return ocp.Checkpointer(ocp.CompositeCheckpointHandler(handler_registry=registry))
 
 
 def _numbered(arrays: Mapping[str, np.ndarray]) -> dict[str, np.ndarray]:

@@ -58,7 +58,8 @@ def run_steps(
     chunk = next(chunks, None)
     while chunk:
         batches, count = chunk
-        state, sums, finite = advance(loss_fn, optimizer, mesh, state, batches, count)
+        with jax.set_mesh(None):  # One that the caller has set would clash with ours.
+            state, sums, finite = advance(loss_fn, optimizer, mesh, state, batches, count)
         chunk = next(chunks, None)  # Built while the devices work.
         totals = {name: totals.get(name, 0) + np.asarray(sums[name], float) for name in sums}
         if not finite:

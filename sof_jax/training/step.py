@@ -46,7 +46,7 @@ def make_step(
 
         def objective(params: Any) -> tuple[Array, Metrics]:
             key = jax.random.fold_in(jax.random.wrap_key_data(state.key), state.step)
-            loss, violations, metrics = loss_fn(params, batch, key)
+            loss, violations, metrics = _checked(loss_fn(params, batch, key))
             metrics = {**metrics, "loss": loss}
             if violations is not None:
                 metrics["violations"] = violations
@@ -93,3 +93,13 @@ def train(
 def has_multipliers(state: State) -> bool:
     """Whether the optimiser is, or holds, `sof.primal_dual`."""
     return optax.tree.get(state.opt_state, "PrimalDualState") is not None
+
+
+def _checked(returned: Any) -> tuple[Array, Array | None, Mapping[str, Array]]:
+    if not isinstance(returned, tuple) or len(returned) != 3:
+        raise ValueError("`loss_fn` must return (loss, violations or None, a dict of metrics).")
+    if jnp.ndim(returned[0]):
+        raise ValueError(
+            f"The loss must be a scalar, got shape {jnp.shape(returned[0])}. Use `batch.mean`."
+        )
+    return returned
