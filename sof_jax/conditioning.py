@@ -7,18 +7,14 @@ from typing import Any
 
 from jax import Array
 
+from sof_jax import densities
 from sof_jax.constraints.base import Constraint
+from sof_jax.constraints.region import Region
 from sof_jax.constraints.rolled import rolled
 from sof_jax.distributions import Distribution, Independent, Mixture, arguments, pairs
 from sof_jax.distributions.factored import Factored
 from sof_jax.distributions.numerics import jitted
 from sof_jax.distributions.tables import Table
-
-try:  # TEMPORARY
-    from sof_jax import densities
-    from sof_jax.constraints.region import Region
-except ImportError:
-    Region = ()
 
 
 def uniform(c: Any) -> Any:

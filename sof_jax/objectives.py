@@ -20,15 +20,11 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
+from sof_jax.densities import pairs as continuous
 from sof_jax.distributions import arguments
 from sof_jax.distributions import pairs as discrete
 from sof_jax.distributions.base import TooManyModels
 from sof_jax.distributions.numerics import jitted, override, round_into
-
-try:  # TEMPORARY
-    from sof_jax.densities import pairs as continuous
-except ImportError:
-    continuous = None
 
 
 def fisher_rao(
@@ -122,7 +118,11 @@ def _bhattacharyya(pair: _Pair) -> Array:
 
 
 def _fisher_rao(pair: _Pair) -> Array:
-    log_bc = pair.log_overlap(0.5, 0.5)
+    return _angle(pair.log_overlap(0.5, 0.5))
+
+
+@jax.jit
+def _angle(log_bc: Array) -> Array:
     is_far = log_bc < -1  # Each form loses its precision at the other end.
     far = jnp.arccos(jnp.exp(jnp.where(is_far, log_bc, -1)))
     near = 2 * jnp.arcsin(_sqrt(-jnp.expm1(jnp.where(is_far, -1, log_bc))) * math.sqrt(0.5))
@@ -130,7 +130,12 @@ def _fisher_rao(pair: _Pair) -> Array:
 
 
 def _l2(pair: _Pair) -> Array:
-    pp, qq, pq = jnp.broadcast_arrays(*pair.log_squared_norms(), pair.log_overlap(1, 1))
+    return _distance(*pair.log_squared_norms(), pair.log_overlap(1, 1))
+
+
+@jitted
+def _distance(pp: Array, qq: Array, pq: Array) -> Array:
+    """`|p - q|` from the logs of the inner products."""
     impossible = (pp == -jnp.inf) | (qq == -jnp.inf)
     top = jax.lax.stop_gradient(jnp.where(impossible, 0, jnp.maximum(pp, qq)))
     scaled = jnp.exp(pp - top) + jnp.exp(qq - top) - 2 * jnp.exp(pq - top)
@@ -156,7 +161,7 @@ def _evaluate(
 ) -> Array:
     if num_samples is not None and num_samples < 1:
         raise ValueError(f"`num_samples` must be at least 1, got {num_samples}.")
-    if continuous and continuous.is_continuous(p, q):
+    if continuous.is_continuous(p, q):
         return objective(_continuous_pair(p, q, key=key, num_samples=num_samples))
     p, q = arguments.checked(p), arguments.checked(q)
     assuming = functools.partial(_evaluate_discrete, objective, p, q, key, num_samples)
@@ -171,11 +176,10 @@ def _evaluate(
 
 
 def _continuous_pair(p: Any, q: Any, **sampling: Any) -> _Pair:
-    overlap = functools.partial(continuous.log_overlap, **sampling)
     return _Pair(
-        log_overlap=functools.partial(overlap, p, q),
+        log_overlap=lambda a, b: continuous.log_overlap(p, q, a, b, **sampling),
         log_probability=lambda: continuous.log_probability(p, q, **sampling),
-        log_squared_norms=lambda: (overlap(p, p, 1, 1), overlap(q, q, 1, 1)),
+        log_squared_norms=lambda: continuous.log_squared_norms(p, q, **sampling),
         kl=lambda: continuous.kl(p, q, **sampling),
         total_variation=lambda: continuous.total_variation(p, q, **sampling),
     )

@@ -62,6 +62,9 @@ class Rolled(Constraint):
     def log_mass(self, log_probs: Array) -> Array:
         return self._forth(self.inner.log_mass(self._back(log_probs)), 0)
 
+    def log_wmc(self, logits: Array) -> Array:
+        return self._forth(self.inner.log_wmc(self._back(logits)), 0)
+
     def best_model(self, weights: Array) -> Array:
         return self._forth(self.inner.best_model(self._back(weights)), 1)
 

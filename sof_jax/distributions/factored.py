@@ -75,9 +75,9 @@ class Factored(Distribution):
 
     def log_mass(self, constraint: Constraint) -> Array:
         """The log-probability of the models under the logits, before conditioning."""
-        weights = self.weights
-        # A circuit does not read the variables that no rule mentions.
-        return constraint.log_mass(weights) + jnp.where(jnp.isnan(weights).any(-1), jnp.nan, 0)
+        if self.present is None:
+            return constraint.log_wmc(self.logits)
+        return constraint.log_mass(self.weights)
 
     def moments(self) -> tuple[Array, Array]:
         """`A(w)` and the probability of each slot."""
