@@ -94,7 +94,11 @@ def upward(nnf: Nnf) -> Operations:
             is_free = len(factors) == 2 and uses[node] <= 2  # A gate multiplies pairs anyway.
             terms = [factors if is_free else operations.add_up(factors, 1)]
         sums.append(terms)
-    operations.outputs = operations.add_up(as_product(sums[nnf.root]), 1)
+    # A NaN must reach the root from any variable: those that nothing reads join a false term.
+    leaves = ([FIRST_SLOT + slot for slot in slots] for slots in nnf.variables.slots)
+    unread = [own[0] for own in leaves if not any(uses[leaf] for leaf in own)]
+    terms = sums[nnf.root] + [[FALSE, *unread]] * bool(unread)
+    operations.outputs = operations.add_up(as_product(terms), 1)
     return operations
 
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
@@ -23,22 +23,22 @@ _TINY_WIDTHS = (3, 3)
 class Sweep:
     """One pass over a buffer of `num_rows` rows, which starts with the given values.
 
-    A step stores the results of the step before it at its offset, adds first, and then reads the
-    operands of its own adds and gates. Rows are reused once nothing reads them.
+    A step stores the results of the step before it at its offset, adds first, and then sums pairs
+    of rows for its own operations: the adds' first halves, their second halves, the gates' left
+    branches and, going up, their right branches. Rows are reused once nothing reads them.
     """
 
-    adds: Any  # [steps, 4, width]: rows
-    gates: Any  # [steps, 4, width]: rows. Going down: two rows, then the gate's place going up.
+    pairs: Any  # [steps, 2, pairs]: rows
+    shares: Any  # [steps, gates]. Going down, the upward place of each gate that a step stores.
     offsets: Any  # [steps]
     outputs: Any  # The row of the root going up, and of each slot going down.
     num_rows: int
-
-    @property
-    def widths(self) -> tuple[int, int]:
-        return self.adds.shape[-1], self.gates.shape[-1]
+    widths: tuple[int, int]  # The adds and the gates in a step.
 
 
-class Schedule(NamedTuple):
+@dataclass(frozen=True, eq=False)
+class Schedule:
+    variables: Variables
     up: Sweep
     down: Sweep
 
@@ -52,10 +52,23 @@ def schedule(nnf: Nnf, step_cost: float, like: Schedule | None = None) -> Schedu
     down = operations.downward(up)
     up_sweep, places = _pack(up, like.up.widths if like else _best_widths(up, step_cost))
     down_widths = like.down.widths if like else _best_widths(down, step_cost)
-    return Schedule(up_sweep, _pack(down, down_widths, places[::-1])[0])
+    return Schedule(nnf.variables, up_sweep, _pack(down, down_widths, places[::-1])[0])
 
 
-def stack(sweeps: Sequence[Sweep]) -> Sweep:
+def stack(schedules: Sequence[Schedule], step_cost: float) -> Schedule:
+    """Schedules over the same variables along a new first axis, all as wide as the largest."""
+    largest = max(schedules, key=lambda each: each.up.pairs.size)
+    schedules = [
+        each
+        if (each.up.widths, each.down.widths) == (largest.up.widths, largest.down.widths)
+        else schedule(recover(each), step_cost, like=largest)
+        for each in schedules
+    ]
+    ups, downs = zip(*((each.up, each.down) for each in schedules), strict=True)
+    return Schedule(largest.variables, _stack(ups), _stack(downs))
+
+
+def _stack(sweeps: Sequence[Sweep]) -> Sweep:
     """Sweeps of equal widths along a new first axis, each padded by repeating its idle last step."""
     steps = max(len(sweep.offsets) for sweep in sweeps)
 
@@ -65,23 +78,25 @@ def stack(sweeps: Sequence[Sweep]) -> Sweep:
 
     outputs = np.stack([sweep.outputs for sweep in sweeps])
     num_rows = max(sweep.num_rows for sweep in sweeps)
-    return Sweep(padded("adds"), padded("gates"), padded("offsets"), outputs, num_rows)
+    return Sweep(*map(padded, ("pairs", "shares", "offsets")), outputs, num_rows, sweeps[0].widths)
 
 
-def recover(variables: Variables, up: Sweep) -> Nnf:
+def recover(scheduled: Schedule) -> Nnf:
     """A logical circuit with the models of the one that was scheduled."""
+    variables, up = scheduled.variables, scheduled.up
     builder = NnfBuilder(variables)
     conjoin = builder.conjoin
     rows = list(range(FIRST_SLOT + variables.num_slots))
     rows += [0] * (up.num_rows - len(rows))
     results: list[int] = []
-    adds, gates = (np.swapaxes(table, 1, 2).tolist() for table in (up.adds, up.gates))
-    for offset, products, sums in zip(up.offsets.tolist(), adds, gates, strict=True):
+    adds, gates = up.widths
+    for offset, pairs in zip(up.offsets.tolist(), up.pairs.tolist(), strict=True):
         rows[offset : offset + len(results)] = results
-        results = [conjoin([rows[row] for row in product]) for product in products]
+        products = [(rows[a], rows[b]) for a, b in zip(*pairs, strict=True)]
+        results = [conjoin(products[i] + products[i + adds]) for i in range(adds)]
         results += [
-            builder.disjoin([conjoin([rows[a], rows[b]]), conjoin([rows[c], rows[d]])])
-            for a, b, c, d in sums
+            builder.disjoin([conjoin(products[i]), conjoin(products[i + gates])])
+            for i in range(2 * adds, 2 * adds + gates)
         ]
     return builder.finish(rows[up.outputs[0]])
 
@@ -132,13 +147,25 @@ def _pack(
     first_rows = offsets[steps + 1] + lanes + is_gate * add_width
     made = np.stack([first_rows, first_rows + gate_width], axis=-1).ravel()
     rows = np.concatenate([np.arange(ops.num_given), made])
-    gate_rows = rows[gate_inputs] if shares is None else np.c_[rows[gate_inputs], shares]
-    adds = np.zeros((num_steps, ADD_ARITY, add_width), np.int32)
-    gates = np.zeros((num_steps, gate_rows.shape[-1], gate_width), np.int32)
-    adds[steps[~is_gate], :, lanes[~is_gate]] = rows[add_inputs]
-    gates[steps[is_gate], :, lanes[is_gate]] = gate_rows
-    num_rows = ops.num_given + _bucket(chunks.max() + 1) * chunk_rows
-    sweep = Sweep(adds, gates, np.int32(offsets), np.int32(rows[ops.outputs]), num_rows)
+    tables = []
+    for kind, inputs, width in (
+        (~is_gate, add_inputs, add_width),
+        (is_gate, gate_inputs, gate_width),
+    ):
+        table = np.zeros((num_steps, inputs.shape[-1], width), np.int32)
+        table[steps[kind], :, lanes[kind]] = rows[inputs]
+        tables += np.split(table, inputs.shape[-1] // 2, axis=1)
+    share_table = np.zeros((num_steps, 0 if shares is None else gate_width), np.int32)
+    if shares is not None:
+        share_table[steps[is_gate] + 1, lanes[is_gate]] = shares
+    sweep = Sweep(
+        pairs=np.concatenate(tables, axis=-1),
+        shares=share_table,
+        offsets=np.int32(offsets),
+        outputs=np.int32(rows[ops.outputs]),
+        num_rows=ops.num_given + _bucket(chunks.max() + 1) * chunk_rows,
+        widths=widths,
+    )
     return sweep, ((steps + 1) * gate_width + lanes)[is_gate]
 
 

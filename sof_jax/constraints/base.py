@@ -82,6 +82,10 @@ class Constraint(abc.ABC):
         """The constraint under a `clamp`, and the weights, 0 or -inf, that make this one of it."""
         return self, None
 
+    def log_wmc(self, logits: Array) -> Array:
+        """`log_mass` from the logits of independent outputs."""
+        return self.log_mass(slots.log_probs(self.variables, logits))
+
     def log_partition(self, weights: Array) -> Array:
         """`A(w)`: the log of the total weight of the models."""
         if self.present is not None:

@@ -53,13 +53,6 @@ class Circuit(Constraint):
     def stack(cls, circuits: Sequence[Circuit]) -> Circuit:
         """Single circuits over the same variables, along a new batch axis."""
         circuits = jax.tree.map(np.asarray, list(circuits))
-        widest = max((c.tables for c in circuits), key=lambda tables: tables.up.gates.size)
-        tables = [
-            c.tables
-            if all(a.widths == b.widths for a, b in zip(c.tables, widest, strict=True))
-            else schedule.schedule(c.to_nnf(), _step_cost(), like=widest)
-            for c in circuits
-        ]
         listings = [c.listed for c in circuits if c.listed is not None]
         rows = max((len(each.is_model) for each in listings), default=0)
         listed = jax.tree.map(
@@ -67,7 +60,7 @@ class Circuit(Constraint):
             *(listings if len(listings) == len(circuits) else [None]),
         )
         stacked: Any = (
-            schedule.Schedule(*map(schedule.stack, zip(*tables, strict=True))),
+            schedule.stack([c.tables for c in circuits], _step_cost()),
             np.stack([c.log_count for c in circuits]),
             np.stack([c.uniform_marginals for c in circuits]),
             listed,
@@ -94,11 +87,13 @@ class Circuit(Constraint):
 
     def to_nnf(self, example: tuple[int, ...] = ()) -> Nnf:
         """The logical circuit, on the host; for a stack, that of one example."""
-        up = jax.tree.map(lambda table: np.asarray(table)[example], self.tables.up)
-        return schedule.recover(self.variables, up)
+        return schedule.recover(jax.tree.map(lambda t: np.asarray(t)[example], self.tables))
 
     def log_mass(self, log_probs: Array) -> Array:
-        return kernel.log_mass(self.tables, log_probs)
+        return self.log_wmc(slots.logits_of(self.variables, log_probs))
+
+    def log_wmc(self, logits: Array) -> Array:
+        return kernel.log_wmc(self.tables, slots.as_float(logits))
 
     @jax.jit
     def best_model(self, weights: Array) -> Array:
@@ -141,7 +136,7 @@ class Circuit(Constraint):
 
 def _step_cost() -> float:
     """What starting a step costs, in adds. An accelerator wants few, wide steps."""
-    return 1.0 if jax.default_backend() == "cpu" else 1000.0
+    return 10.0 if jax.default_backend() == "cpu" else 1000.0
 
 
 def _listing(nnf: Nnf) -> Listing:

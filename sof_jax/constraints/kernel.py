@@ -16,13 +16,12 @@ from jax.extend.core import Primitive
 from jax.interpreters import ad, batching, mlir
 
 from sof_jax.compilers.schedule import Schedule
-from sof_jax.constraints import tiling
-from sof_jax.constraints.sweeps import Sweeps
+from sof_jax.constraints import sweeps, tiling
 
 
-def log_mass(schedule: Schedule, log_probs: Array) -> Array:
-    """The log-probability of a circuit's models, `[...]`, from `log_probs` `[..., slots]`."""
-    return _call(_log_mass_p, schedule, log_probs)[0][..., 0]
+def log_wmc(schedule: Schedule, logits: Array) -> Array:
+    """The log-probability of a circuit's models, `[...]`, under independent outputs."""
+    return _call(_log_wmc_p, schedule, logits)[0][..., 0]
 
 
 def best_leaves(schedule: Schedule, weights: Array) -> tuple[Array, Array]:
@@ -32,7 +31,7 @@ def best_leaves(schedule: Schedule, weights: Array) -> tuple[Array, Array]:
 
 
 def sample_leaves(schedule: Schedule, log_probs: Array, seeds: Array) -> tuple[Array, Array]:
-    """`log_mass`, and which leaves a model reaches that is drawn with the bits `seeds` `[..., 2]`."""
+    """The log-probability of the models, and which leaves a model reaches that is drawn with the bits `seeds` `[..., 2]`."""
     root, flows = _call(_sample_p, schedule, jax.lax.stop_gradient(log_probs), seeds)
     return root[..., 0], flows > 0
 
@@ -66,9 +65,7 @@ def _rank(schedule: Schedule) -> int:
     return schedule.up.offsets.ndim - 1
 
 
-def _primitive(
-    kernel: tiling.Kernel, *, has_root: bool = True, has_slots: bool = True
-) -> Primitive:
+def _primitive(kernel: tiling.Kernel, *, has_root: bool = True, has_rows: bool = True) -> Primitive:
     """A primitive whose results are a root `[..., 1]`, an array like its first, or both."""
     primitive = Primitive(f"circuit_{kernel.__name__}")
     primitive.multiple_results = True
@@ -79,7 +76,7 @@ def _primitive(
         slots = operands[tree.num_leaves].update(weak_type=False)
         sharding = slots.sharding.update(spec=jax.P(*tuple(slots.sharding.spec)[: slots.ndim - 1]))
         root = slots.update(shape=(*slots.shape[:-1], 1), sharding=sharding)
-        return [root] * has_root + [slots] * has_slots
+        return [root] * has_root + [slots] * has_rows
 
     for platform in ("cpu", None):
         rule = functools.partial(_lower, kernel, platform == "cpu")
@@ -130,22 +127,22 @@ def _batch(
     return results, [place] * len(results)
 
 
-_log_mass_p = _primitive(Sweeps.log_mass, has_slots=False)
-_flows_p = _primitive(Sweeps.log_mass_and_flows)
-_curvature_p = _primitive(Sweeps.curvature, has_root=False)
-_best_p = _primitive(Sweeps.best_leaves)
-_sample_p = _primitive(Sweeps.sample_leaves)
+_log_wmc_p = _primitive(sweeps.log_wmc, has_rows=False)
+_gradient_p = _primitive(sweeps.log_wmc_and_gradient)
+_curvature_p = _primitive(sweeps.curvature, has_root=False)
+_best_p = _primitive(sweeps.best_leaves)
+_sample_p = _primitive(sweeps.sample_leaves)
 
 
-def _log_mass_jvp(operands: Sequence[Array], tangents: Sequence[Any], *, tree: Any) -> Any:
-    root, flows = _flows_p.bind(*operands, tree=tree)
-    return [root], [(flows * tangents[-1]).sum(-1, keepdims=True)]
+def _log_wmc_jvp(operands: Sequence[Array], tangents: Sequence[Any], *, tree: Any) -> Any:
+    root, gradient = _gradient_p.bind(*operands, tree=tree)
+    return [root], [(gradient * tangents[-1]).sum(-1, keepdims=True)]
 
 
-def _flows_jvp(operands: Sequence[Array], tangents: Sequence[Any], *, tree: Any) -> Any:
-    root, flows = _flows_p.bind(*operands, tree=tree)
+def _gradient_jvp(operands: Sequence[Array], tangents: Sequence[Any], *, tree: Any) -> Any:
+    root, gradient = _gradient_p.bind(*operands, tree=tree)
     (change,) = _curvature_p.bind(*operands, tangents[-1], tree=tree)
-    return [root, flows], [(flows * tangents[-1]).sum(-1, keepdims=True), change]
+    return [root, gradient], [(gradient * tangents[-1]).sum(-1, keepdims=True), change]
 
 
 def _curvature_jvp(operands: Sequence[Array], tangents: Sequence[Any], *, tree: Any) -> Any:
@@ -153,7 +150,7 @@ def _curvature_jvp(operands: Sequence[Array], tangents: Sequence[Any], *, tree: 
     schedule, arrays = _split(operands, tree)
 
     def run(*arrays: Array) -> tuple[Array, ...]:
-        return tiling.run(Sweeps.curvature, schedule, arrays, is_cpu=False, devices=1)
+        return tiling.run(sweeps.curvature, schedule, arrays, is_cpu=False, devices=1)
 
     return jax.jvp(run, tuple(arrays), tuple(map(ad.instantiate_zeros, tangents[-2:])))
 
@@ -165,7 +162,7 @@ def _curvature_transpose(cotangents: Sequence[Any], *operands: Any, tree: Any) -
     return [*(None for _ in known), *_curvature_p.bind(*known, cotangent, tree=tree)]
 
 
-ad.primitive_jvps[_log_mass_p] = _log_mass_jvp
-ad.primitive_jvps[_flows_p] = _flows_jvp
+ad.primitive_jvps[_log_wmc_p] = _log_wmc_jvp
+ad.primitive_jvps[_gradient_p] = _gradient_jvp
 ad.primitive_jvps[_curvature_p] = _curvature_jvp
 ad.primitive_transposes[_curvature_p] = _curvature_transpose

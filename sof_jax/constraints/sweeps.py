@@ -4,137 +4,123 @@ Arrays here are `[rows, batch]`, so that a gather moves whole rows. Leaves are t
 the slots, normalised in each variable, which lets a circuit skip the variables it leaves free.
 """
 
+import functools
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 from jax import Array, lax
 
 from sof_jax.compilers.schedule import Schedule, Sweep
+from sof_jax.constraints import weights
+from sof_jax.constraints.log_space import logaddexp_and_share
 
-jax.tree_util.register_dataclass(Sweep, ["adds", "gates", "offsets", "outputs"], ["num_rows"])
-
-# log1p(x) / x on [0, 1] to float32's precision, highest power first: 3x XLA's speed on a CPU.
-_LOG1P = (
-    np.polynomial.Chebyshev.interpolate(lambda x: np.log1p(x) / x, 8, domain=[0, 1])
-    .convert(kind=np.polynomial.Polynomial)
-    .coef[::-1]
-    .tolist()
+jax.tree_util.register_dataclass(
+    Sweep, ["pairs", "shares", "offsets", "outputs"], ["num_rows", "widths"]
 )
-
-_Gate = Callable[[Array, Array], tuple[list[Array], Any]]
-_Operands = Callable[[Array, Array], tuple[Array, Array]]
+jax.tree_util.register_dataclass(Schedule, ["up", "down"], ["variables"])
 
 
-class Sweeps(NamedTuple):
-    """A circuit's schedule, and the `lax.scan` to run it with."""
-
-    schedule: Schedule
-    scan: Callable[..., Any] = lax.scan
-
-    def log_mass(self, leaves: Array) -> tuple[Array]:
-        """The root's log-probability, `[1, batch]`."""
-        return (self._up(leaves, _sum_gate)[0],)
-
-    def log_mass_and_flows(self, leaves: Array) -> tuple[Array, Array]:
-        """`log_mass` and its gradient: the probability that a model reaches each leaf."""
-        root, shares = self._up(leaves, _sum_gate)
-        return root, self._down(root, shares)
-
-    def curvature(self, leaves: Array, tangents: Array) -> tuple[Array]:
-        """The Hessian of `log_mass` times `tangents`."""
-        plain = Sweeps(self.schedule)
-        return (jax.jvp(plain.log_mass_and_flows, (leaves,), (tangents,))[1][1],)
-
-    def best_leaves(self, leaves: Array) -> tuple[Array, Array]:
-        """The best model's log-weight and, as 0 or 1, the leaves it reaches."""
-        root, choices = self._up(leaves, _max_gate)
-        return root, self._down(root, choices)
-
-    def sample_leaves(self, leaves: Array, seeds: Array) -> tuple[Array, Array]:
-        """`log_mass` and the leaves that a random model reaches. `seeds` is Threefry key data."""
-        root, shares = self._up(leaves, _sum_gate)
-        keys = jax.random.wrap_key_data(seeds.T, impl="threefry2x32")
-        noise = jax.vmap(lambda key: jax.random.uniform(key, shares.shape[:1]), out_axes=1)(keys)
-        return root, self._down(root, (noise < shares).astype(shares.dtype))
-
-    def _up(self, leaves: Array, gate: _Gate) -> tuple[Array, Array]:
-        """The root, and the share of each gate's value that comes from its left branch."""
-
-        def operands(buffer: Array, rows: Array) -> tuple[Array, Array]:
-            return _add_rows(buffer, rows[:2]), _add_rows(buffer, rows[2:])
-
-        false_and_true = jnp.array([[-jnp.inf], [0]], leaves.dtype).repeat(leaves.shape[1], axis=1)
-        given = jnp.concatenate([false_and_true, leaves])
-        root, shares = self._sweep(self.schedule.up, given, operands, gate)
-        return jnp.minimum(root, 0), lax.collapse(shares, 0, 2)
-
-    def _down(self, root: Array, shares: Array) -> Array:
-        """The flow into each leaf. None leaves the root of an example that has no model."""
-
-        def operands(buffer: Array, rows: Array) -> tuple[Array, Array]:
-            return _add_rows(buffer, rows[:2]), _gather(shares, rows[2])
-
-        given = jnp.pad((root > -jnp.inf).astype(root.dtype), ((1, 0), (0, 0)))
-        return self._sweep(self.schedule.down, given, operands, _split_gate)[0]
-
-    def _sweep(self, sweep: Sweep, given: Array, operands: _Operands, gate: _Gate) -> Any:
-        # Operands wait a step in the carry: XLA cannot fuse a gather from the buffer into an
-        # update of the same buffer, and would first copy each operand's rows.
-        def step(carry: tuple[Array, ...], tables: tuple[Array, ...]) -> Any:
-            buffer, sums, *gate_operands = carry
-            adds, gates, offset = tables
-            results, share = gate(*gate_operands)
-            for rows in (sums, *results):
-                buffer = lax.dynamic_update_slice_in_dim(
-                    buffer, rows, offset, axis=0, allow_negative_indices=False
-                )
-                offset += len(rows)
-            return (buffer, _add_rows(buffer, adds), *operands(buffer, gates)), share
-
-        def idle(width: int) -> Array:
-            return jnp.zeros_like(given, shape=(width, given.shape[1]))
-
-        add_width, gate_width = sweep.widths
-        buffer = jnp.pad(given, ((0, sweep.num_rows - len(given)), (0, 0)))
-        start = (buffer, idle(add_width), idle(gate_width), idle(gate_width))
-        (buffer, *_), shares = self.scan(step, start, (sweep.adds, sweep.gates, sweep.offsets))
-        return _gather(buffer, sweep.outputs), shares
+def log_wmc(schedule: Schedule, logits: Array) -> tuple[Array]:
+    """The log-probability of the models under independent outputs, `[1, batch]`."""
+    return log_wmc_and_gradient(schedule, logits)[:1]  # XLA drops the way down.
 
 
-def _sum_gate(left: Array, right: Array) -> tuple[list[Array], Array]:
-    """`logaddexp` and the left branch's share. `where` keeps the Hessian right at ties."""
-    left_wins = left > right
-    high, low = jnp.where(left_wins, left, right), jnp.where(left_wins, right, left)
-    ratio = jnp.exp(low - jnp.where(high > -jnp.inf, high, 0))
-    return [high + _log1p(ratio)], jnp.where(left_wins, 1, ratio) / (1 + ratio)
+def log_wmc_and_gradient(schedule: Schedule, logits: Array) -> tuple[Array, Array]:
+    """By the leaves, the gradient is the flows: the probability that a model reaches each."""
+    leaves, pullback = jax.vjp(lambda x: weights.log_probs_along(schedule.variables, x, 0), logits)
+    root, shares = _up(schedule, leaves, logaddexp_and_share)
+    return root, *pullback(_down(schedule, root, shares))
 
 
-def _max_gate(left: Array, right: Array) -> tuple[list[Array], Array]:
-    return [jnp.maximum(left, right)], (left >= right).astype(left.dtype)
+def curvature(schedule: Schedule, logits: Array, tangents: Array) -> tuple[Array]:
+    """The Hessian of `log_wmc` times `tangents`."""
+    both = functools.partial(log_wmc_and_gradient, schedule)
+    return jax.jvp(both, (logits,), (tangents,))[1][1:]
 
 
-def _split_gate(flow: Array, share: Array) -> tuple[list[Array], None]:
-    return [flow * share, flow * (1 - share)], None
+def best_leaves(schedule: Schedule, leaves: Array) -> tuple[Array, Array]:
+    """The best model's log-weight and, as 0 or 1, the leaves it reaches."""
+    root, choices = _up(schedule, leaves, _max_and_choice)
+    return root, _down(schedule, root, choices)
 
 
-def _log1p(x: Array) -> Array:
-    if x.dtype != jnp.float32:
-        return jnp.log1p(x)
-    total = x * _LOG1P[0]
-    for coefficient in _LOG1P[1:]:
-        total = x * (total + coefficient)
-    return total
+def sample_leaves(schedule: Schedule, leaves: Array, seeds: Array) -> tuple[Array, Array]:
+    """The root, and the leaves that a random model reaches. `seeds` is Threefry key data."""
+    root, shares = _up(schedule, leaves, logaddexp_and_share)
+    keys = jax.random.wrap_key_data(seeds.T, impl="threefry2x32")
+    noise = jax.vmap(lambda key: jax.random.uniform(key, shares.shape[:1]), out_axes=1)(keys)
+    return root, _down(schedule, root, (noise < shares).astype(shares.dtype))
 
 
-def _add_rows(buffer: Array, rows: Array) -> Array:
-    first, *others = (_gather(buffer, each) for each in rows)
-    return sum(others, first)
+def _max_and_choice(left: Array, right: Array) -> tuple[Array, Array]:
+    return jnp.maximum(left, right), (left >= right).astype(left.dtype)
+
+
+def _up(
+    schedule: Schedule, leaves: Array, gate: Callable[[Array, Array], tuple[Array, Array]]
+) -> tuple[Array, Array]:
+    """The root, and the share of each gate's value that comes from its left branch."""
+
+    def gates(branches: Array, _: Array) -> tuple[list[Array], Array]:
+        value, share = gate(*jnp.split(branches, 2))
+        return [value], share
+
+    false_and_true = jnp.array([[-jnp.inf], [0]], leaves.dtype).repeat(leaves.shape[1], axis=1)
+    buffer, shares = _sweep(schedule.up, jnp.concatenate([false_and_true, leaves]), gates)
+    return jnp.minimum(_gather(buffer, schedule.up.outputs), 0), lax.collapse(shares, 0, 2)
+
+
+def _down(schedule: Schedule, root: Array, shares: Array) -> Array:
+    """The flow into each leaf. None leaves the root of an example that has no model."""
+
+    def gates(flows: Array, places: Array) -> tuple[list[Array], None]:
+        left = flows * _gather(shares, places)
+        return [left, flows - left], None
+
+    given = jnp.pad((root > -jnp.inf).astype(root.dtype), ((1, 0), (0, 0)))
+    buffer, _ = _sweep(schedule.down, given, gates)
+    # The Booleans' false slots are read apart: a gather that is sliced later does not vectorise.
+    parts = jnp.split(schedule.down.outputs, [schedule.variables.num_booleans])
+    return jnp.concatenate([_gather(buffer, rows) for rows in parts])
+
+
+def _sweep(
+    sweep: Sweep, given: Array, gates: Callable[[Array, Array], tuple[list[Array], Any]]
+) -> tuple[Array, Any]:
+    """The buffer after the last step, and what `gates` recorded at each.
+
+    The step is shaped for XLA. Its sums wait in the carry, because a gather from the buffer cannot
+    fuse into an update of it. On a CPU, handing work between threads costs more than a step: XLA
+    does so in a body of more than eight fusions, and for a large one that is no update in place.
+    """
+    adds = sweep.widths[0]
+
+    def step(carry: tuple[Array, Array], tables: tuple[Array, Array, Array]) -> Any:
+        buffer, sums = carry
+        pairs, places, offset = tables
+        results, shares = gates(sums[2 * adds : -1], places)
+        for rows in (sums[:adds] + sums[adds : 2 * adds], *results):
+            buffer = _update(buffer, rows, offset)
+            offset += len(rows)
+        # The spare row and a zero that XLA cannot foresee keep this an update in place.
+        sums = _update(
+            sums, _gather(buffer, pairs[0]) + _gather(buffer, pairs[1]), jnp.minimum(offset, 0)
+        )
+        return (buffer, sums), shares
+
+    buffer = jnp.pad(given, ((0, sweep.num_rows - len(given)), (0, 0)))
+    sums = jnp.zeros_like(given, shape=(sweep.pairs.shape[-1] + 1, given.shape[1]))
+    (buffer, _), shares = lax.scan(step, (buffer, sums), (sweep.pairs, sweep.shares, sweep.offsets))
+    return buffer, shares
 
 
 def _gather(buffer: Array, rows: Array) -> Array:
     numbers = lax.GatherDimensionNumbers((1,), (0,), (0,))
     sizes = (1, buffer.shape[1])
     return lax.gather(buffer, rows[:, None], numbers, sizes, mode="promise_in_bounds")
+
+
+def _update(buffer: Array, rows: Array, offset: Array) -> Array:
+    return lax.dynamic_update_slice_in_dim(buffer, rows, offset, 0, allow_negative_indices=False)

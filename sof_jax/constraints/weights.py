@@ -14,6 +14,7 @@ import numpy as np
 from jax import Array
 from jax.typing import ArrayLike
 
+from sof_jax.constraints.log_space import log_sigmoids
 from sof_jax.logic.variables import NO_VALUE, Variables
 
 _MAX_SLICES = 4
@@ -23,13 +24,6 @@ def as_float(x: ArrayLike) -> Array:
     """`x` in float32, or in float64 if it is already."""
     x = jnp.asarray(x)
     return x if x.dtype == jnp.float64 else x.astype(jnp.float32)
-
-
-def log_sigmoids(logits: Array) -> tuple[Array, Array]:
-    """`log(1 - p)` and `log(p)`. `where` stands for `abs` and `max`, whose Hessians fail at 0."""
-    positive = logits > 0
-    excess = jnp.log1p(jnp.exp(jnp.where(positive, -logits, logits)))
-    return jnp.where(positive, -logits, 0) - excess, jnp.where(positive, 0, logits) - excess
 
 
 def log_normalize(x: Array, axis: int = -1) -> tuple[Array, Array]:
@@ -49,11 +43,25 @@ def log_probs(variables: Variables, logits: ArrayLike) -> Array:
     """The weights of independent outputs: a sigmoid for each Boolean, a softmax for the rest."""
     logits = as_float(logits)
     variables.check_width(logits.shape, variables.num_logits, "logits")
+    return log_probs_along(variables, logits, logits.ndim - 1)
+
+
+def log_probs_along(variables: Variables, logits: Array, axis: int) -> Array:
+    """`log_probs` for logits that lie along any axis, counted from the front."""
     layout = _layout(variables)
     skipped = variables.num_booleans
-    booleans = log_sigmoids(take(logits, layout.true_slots - skipped))
-    others = [log_normalize(take(logits, table - skipped))[0] for table in layout.tables]
-    return _join_slots(layout, booleans, others)
+    booleans = log_sigmoids(take(logits, layout.true_slots - skipped, axis))
+    others = [log_normalize(take(logits, t - skipped, axis), axis + 1)[0] for t in layout.tables]
+    return _join_slots(layout, booleans, others, axis)
+
+
+def logits_of(variables: Variables, log_probs: Array) -> Array:
+    """The inverse of `log_probs`."""
+    count = variables.num_booleans
+    false = jnp.pad(log_probs[..., :count], [(0, 0)] * (log_probs.ndim - 1) + [(0, 1)])
+    owners = variables.slot_owners[count:]
+    sources = np.where(variables.is_boolean, np.cumsum(variables.is_boolean) - 1, count)[owners]
+    return log_probs[..., count:] - take(false, sources) if count else log_probs
 
 
 def normalize(variables: Variables, weights: Array) -> tuple[Array, Array]:
@@ -66,7 +74,7 @@ def normalize(variables: Variables, weights: Array) -> tuple[Array, Array]:
     totals = jnp.where(logits > 0, true - booleans[1], false - booleans[0])
     others = [log_normalize(take(weights, table)) for table in layout.tables]
     return (
-        _join_slots(layout, booleans, [normalized for normalized, _ in others]),
+        _join_slots(layout, booleans, [normalized for normalized, _ in others], weights.ndim - 1),
         _join_variables(layout, [totals, *(total for _, total in others)]),
     )
 
@@ -107,14 +115,17 @@ def choose(variables: Variables, scores: Array) -> Array:
     return indices + jnp.broadcast_to(variables.lows, indices.shape)
 
 
-def take(x: Array, index: np.ndarray) -> Array:
-    """`x[..., index]` for a fixed index. A few slices beat a gather, whose gradient scatters."""
+def take(x: Array, index: np.ndarray, axis: int = -1) -> Array:
+    """`jnp.take` for a fixed index. A few slices beat a gather, whose gradient scatters."""
+    axis %= x.ndim
+    before = (slice(None),) * axis
     flat = index.ravel()
     jumps = np.flatnonzero(np.diff(flat) != 1) + 1
     if len(jumps) >= _MAX_SLICES:
-        return x.at[..., index.astype(np.int32)].get(mode="promise_in_bounds")
-    runs = [x[..., run[0] : run[-1] + 1] for run in np.split(flat, jumps) if run.size]
-    return jnp.concatenate(runs or [x[..., :0]], axis=-1).reshape(*x.shape[:-1], *index.shape)
+        return x.at[*before, index.astype(np.int32)].get(mode="promise_in_bounds")
+    runs = [x[*before, run[0] : run[-1] + 1] for run in np.split(flat, jumps) if run.size]
+    joined = jnp.concatenate(runs or [x[*before, :0]], axis)
+    return joined.reshape(*x.shape[:axis], *index.shape, *x.shape[axis + 1 :])
 
 
 class _Layout(NamedTuple):
@@ -143,9 +154,11 @@ def _layout(variables: Variables) -> _Layout:
     )
 
 
-def _join_slots(layout: _Layout, booleans: tuple[Array, Array], others: list[Array]) -> Array:
-    flat = [jax.lax.collapse(group, -2) for group in others]
-    return take(jnp.concatenate([*booleans, *flat], axis=-1), layout.slot_order)
+def _join_slots(
+    layout: _Layout, booleans: tuple[Array, Array], others: list[Array], axis: int
+) -> Array:
+    flat = [jax.lax.collapse(group, axis, axis + 2) for group in others]
+    return take(jnp.concatenate([*booleans, *flat], axis), layout.slot_order, axis)
 
 
 def _join_variables(layout: _Layout, groups: list[Array]) -> Array:
