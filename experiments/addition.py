@@ -113,7 +113,8 @@ def measure(settings: Settings, n: int) -> dict[str, Any]:
 
     runs = [run(seed) for seed in settings.seed_range]
     by_seed = {name: np.array([each[name] for each in runs]) for name in runs[0]}
-    return {"pairs": len(pairs["total"]), "compile_seconds": compile_seconds, **by_seed}
+    circuit = {"circuit_size": addition.size, "compile_seconds": compile_seconds}
+    return {"pairs": len(pairs["total"]), **circuit, **by_seed}
 
 
 def main(settings: Settings) -> dict[int, Any]:
@@ -129,11 +130,12 @@ def main(settings: Settings) -> dict[int, Any]:
         [
             n,
             row["pairs"],
+            row["circuit_size"],
             *(reporting.mean_and_spread(row[k], scale=100) for k in ("digits", "sums")),
         ]
         for n, row in results.items()
     )
-    header = ["N", "Training sums", "Digits right, %", "Sums right, %"]
+    header = ["N", "Training sums", "Circuit size", "Digits right, %", "Sums right, %"]
     settings.report(results, reporting.table(header, rows))
     return results
 

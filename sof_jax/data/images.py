@@ -61,9 +61,10 @@ def _find(name: str, data_dir: Path) -> list[Path]:
 def _download(name: str) -> list[Path]:
     """Only the download manager is used: preparing the data set would need TensorFlow."""
     import tensorflow_datasets as tfds
+    from tensorflow_datasets.core import constants
 
     builder = tfds.builder_cls(name)
-    cache = Path(tfds.core.utils.file_utils.get_default_data_dir()).expanduser() / "downloads"
+    cache = Path(constants.get_default_data_dir()).expanduser() / "downloads"
     manager = tfds.download.DownloadManager(
         download_dir=cache, url_infos=builder.url_infos, dataset_name=name
     )
