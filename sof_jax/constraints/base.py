@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import abc
+import os
 from collections.abc import Mapping
 from typing import Any, ClassVar, NamedTuple
 
@@ -19,13 +20,21 @@ MAX_LISTED_MODELS = 4096
 
 
 class Listing(NamedTuple):
-    """Every model once, among rows of padding."""
+    """Every model once, among rows of padding. The fields' batch axes broadcast."""
 
     assignments: Array  # [..., rows, variables]
     is_model: Array  # [..., rows]
 
 
-class Constraint(abc.ABC):
+class Savable:
+    def save(self, path: str | os.PathLike[str]) -> None:
+        """Writes a versioned file, with no pickle in it, for `sof.load`."""
+        from sof_jax.constraints import storage
+
+        storage.save(self, path)
+
+
+class Constraint(Savable, abc.ABC):
     """A set of models over discrete variables, or a batch of such sets.
 
     Methods take log-weights `[..., slots]` (see `constraints.weights`), whose batch axes broadcast

@@ -68,13 +68,11 @@ class Evidence(Constraint):
         if (listing := self.base.listing()) is None:
             return None
         taken = slots.indicators(self.base.variables, listing.assignments)
-        taken, allowed = jnp.broadcast_arrays(taken, self.allowed[..., None, :])
-        agrees = ~(taken & ~allowed).any(-1)
-        assignments = self._kept(listing.assignments)
-        return Listing(
-            jnp.broadcast_to(assignments, (*agrees.shape, len(self.variables))),
-            agrees & jnp.broadcast_to(listing.is_model, agrees.shape),
+        clashes = jnp.einsum(
+            "...rs,...s->...r", *(x.astype(jnp.float32) for x in (taken, ~self.allowed))
         )
+        is_model = jnp.logical_and(*jnp.broadcast_arrays(clashes == 0, listing.is_model))
+        return Listing(self._kept(listing.assignments), is_model)
 
     @property
     def _is_clamp(self) -> bool:

@@ -17,6 +17,7 @@ from jax.typing import ArrayLike
 from sof_jax.compilers import worker
 from sof_jax.compilers.regions import describe
 from sof_jax.compilers.regions.tables import Decomposed, Measures
+from sof_jax.constraints.base import Savable
 from sof_jax.constraints.region import panels, sobol
 from sof_jax.constraints.region.integrand import NODE_BLOCK, Integral, Integrand, leading
 from sof_jax.constraints.region.membership import PredicateTest, SignTest
@@ -30,7 +31,7 @@ MAX_DIMENSION = 32
 
 @jax.tree_util.register_dataclass
 @dataclass(frozen=True, eq=False, repr=False)
-class Region:
+class Region(Savable):
     """What `sof.compile` makes of rules over real variables.
 
     Attributes:
