@@ -85,8 +85,11 @@ def primal_dual(
         )
     if isinstance(augmentation, int | float) and not 0 <= augmentation < np.inf:
         raise ValueError(f"`augmentation` must be finite and at least 0, got {augmentation}.")
-    descent = optax.with_extra_args_support(primal)
     ascent = optax.sgd(DEFAULT_DUAL_RATE) if dual is None else dual
+    for name, given in ("primal", primal), ("dual", ascent):
+        if not (hasattr(given, "init") and hasattr(given, "update")):
+            raise ValueError(f"`{name}` must be an optimiser such as `optax.sgd(0.1)`: {given!r}.")
+    descent = optax.with_extra_args_support(primal)
 
     def is_equality() -> Array:
         return jnp.broadcast_to(jnp.asarray(equality, bool), (num_constraints,))
@@ -208,5 +211,7 @@ def _with_ones(values: Array) -> Array:
 
 def _check_whole(name: str, value: Any, least: int) -> None:
     """Arrays pass unchecked: they are traced in a sweep over settings."""
-    if not isinstance(value, Array) and not (isinstance(value, int | np.integer) and value >= least):
+    if not isinstance(value, Array) and not (
+        isinstance(value, int | np.integer) and value >= least
+    ):
         raise ValueError(f"`{name}` must be an integer of at least {least}, got {value!r}.")

@@ -42,7 +42,7 @@ def rule_violations(rules: Rules, outputs: Array, logic: str) -> Array:
     else:
         plan, apply, top = ChancePlanner.plan(rules), _apply_truth, 1
         inputs = _probabilities(variables, rows)
-    constants = constant_rows(jnp, [0, 1, top], rows.dtype, rows.shape[1:])
+    constants = constant_rows(jnp, [0, 1, top], rows.dtype, rows)
     found = plan.run(
         jnp, [constants, *inputs], lambda step, table: apply(logic, step, _gather(table, step))
     )
@@ -154,7 +154,7 @@ def _apply_hinge(logic: str, step: Step, x: Array) -> Array:
     """A row is the margin by which its formula holds, or 0: for a negated rule, the violation."""
     match step.operation:
         case "number":
-            return constant_rows(jnp, step.parameters, x.dtype, x.shape[2:])
+            return constant_rows(jnp, step.parameters, x.dtype, x[0])
         case "times":
             return _product(x)
         case "<" | "<=":
@@ -168,7 +168,7 @@ def _apply_hinge(logic: str, step: Step, x: Array) -> Array:
         case "or" if logic == "godel":
             return x.max(0)
         case "at_least":
-            ranks = len(x) - constant_rows(jnp, step.parameters, np.int32, x.shape[2:])
+            ranks = len(x) - constant_rows(jnp, step.parameters, np.int32, x[0])
             chosen = jnp.take_along_axis(jnp.sort(x, axis=0), ranks[None], axis=0)[0]
             return jnp.where(jnp.isnan(x).any(0), jnp.nan, chosen)
     return x.sum(0)

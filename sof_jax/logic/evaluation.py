@@ -155,11 +155,11 @@ def _unknown(parts: Iterable[_Quantity]) -> frozenset[int]:
     return frozenset().union(*(part.unknown for part in parts))
 
 
-def constant_rows(xp: Any, values: Any, dtype: Any, batch_shape: tuple[int, ...]) -> Any:
-    """`[values, *batch_shape]`, where a float type rounds fractions and others take them whole."""
+def constant_rows(xp: Any, values: Any, dtype: Any, like: Any) -> Any:
+    """A row for each value, with the batch axes and the sharding of the rows `like`."""
     convert = float if xp.issubdtype(dtype, xp.floating) else int
     column = np.array([convert(value) for value in values], dtype)
-    return xp.broadcast_to(column.reshape(-1, *[1] * len(batch_shape)), (len(column), *batch_shape))
+    return column.reshape(-1, *[1] * (like.ndim - 1)) + xp.zeros_like(like[:1].sum(0), dtype)[None]
 
 
 def _count(xp: Any, plan: Plan, variables: Variables, assignments: Any) -> Any:
@@ -171,7 +171,7 @@ def _count(xp: Any, plan: Plan, variables: Variables, assignments: Any) -> Any:
     else:
         unknown = _outside_domains(xp, variables, values)
         values = xp.where(unknown, 0, values).astype(xp.int32).astype(_integer_type(xp, plan))
-    constants = constant_rows(xp, [0, 1, 1], bool, values.shape[1:])
+    constants = constant_rows(xp, [0, 1, 1], bool, values)
     inputs = [constants, values, unknown, unknown | (values != 0), values == 0]
     counts = plan.run(xp, inputs, functools.partial(_apply, xp, values.dtype))
     return xp.moveaxis(counts, 0, -1).astype(xp.int32)
@@ -203,13 +203,13 @@ def _apply(xp: Any, dtype: Any, step: Step, table: Any) -> Any:
         case "copy":
             return x[0]
         case "number":
-            return constant_rows(xp, step.parameters, dtype, table.shape[1:])
+            return constant_rows(xp, step.parameters, dtype, table)
         case "and":
             return x.astype(bool).all(0)
         case "or":
             return x.astype(bool).any(0)
         case "at_least":
-            needed = constant_rows(xp, step.parameters, np.int32, table.shape[1:])
+            needed = constant_rows(xp, step.parameters, np.int32, table)
             return x.astype(bool).sum(0, np.int32) >= needed
         case "sum":
             return x.sum(0, dtype)
