@@ -14,7 +14,7 @@ import numpy as np
 from jax import Array
 from jax.typing import ArrayLike
 
-from sof_jax.constraints.region.tracing import on_any_mesh, precisely_jitted
+from sof_jax.constraints.tracing import on_any_mesh, precisely_jitted
 from sof_jax.constraints.weights import as_float
 from sof_jax.distributions import Distribution, Mixture
 

@@ -17,10 +17,10 @@ from sof_jax.constraints.region.integrand import (
     sum_in_blocks,
     total,
 )
-from sof_jax.constraints.region.tracing import redo_where
+from sof_jax.constraints.tracing import redo_where
 from sof_jax.constraints.weights import logsumexp
+from sof_jax.densities import slices
 from sof_jax.densities.normal import LOG_ROOT_TAU, Normal
-from sof_jax.densities.slices import slice_integrand
 from sof_jax.distributions import Mixture
 from sof_jax.distributions.base import broadcast_batches
 
@@ -61,7 +61,7 @@ def log_mass(region: Region, density: Any, exponent: float = 1) -> Array:
     normal = Normal(density.mean, density.scale_tril / math.sqrt(exponent))
     log_factors = (1 - exponent) * (density.log_scales + LOG_ROOT_TAU) - math.log(exponent) / 2
     if region.patches is not None:
-        mass = region.integrate(slice_integrand(normal, batch_shape)).log_mass
+        mass = slices.log_mass(region.patches, normal)
     else:
         integrand = product([(normal, 1)], batch_shape)
         mass = _log_share_of_samples(region, normal, batch_shape)
@@ -88,9 +88,9 @@ def _log_share_of_samples(region: Region, normal: Normal, batch_shape: tuple[int
         log_weights = normal.evaluate(x) - fixed.evaluate(x)
         inside = region.test(x)
         log_weights = jnp.broadcast_to(log_weights, inside.shape)
-        return total(Integral(log_weights, inside[..., None]))
+        return total(Integral(log_weights, (inside,)))
 
-    return jnp.log(sum_in_blocks(part, batch_shape, noise).means[..., 0] + 1e-12)
+    return jnp.log(sum_in_blocks(part, batch_shape, noise).means[0] + 1e-12)
 
 
 def log_square_integral(density: Any, centre: Array, spread: Array) -> Array:

@@ -84,14 +84,14 @@ class Normal(Density):
 
     def kl_from(self, p: Normal) -> Array:
         """`KL(p, self)`, as a sum of terms that each vanish when the two are equal."""
-        offset, scale = self._in_own_frame(p)
+        offset, scale = self.standardized(p.mean - self.mean, p.scale_tril)
         log_ratios = 2 * (p.log_scales - self.log_scales)
         skew = (jnp.tril(scale, -1) ** 2).sum((-2, -1))
         return ((offset**2 + jnp.expm1(log_ratios) - log_ratios).sum(-1) + skew) / 2
 
     def log_overlap(self, q: Normal, a: float, b: float) -> Array:
         """`log of the integral of self^a q^b`."""
-        offset, scale = self._in_own_frame(q)
+        offset, scale = self.standardized(q.mean - self.mean, q.scale_tril)
         spread = (b * jnp.eye(self.dimension) + a * scale @ scale.mT) / (a + b)
         joint = Normal(jnp.zeros_like(offset), jnp.linalg.cholesky(spread))
         squares = (_apply(joint._inverse(), offset) ** 2).sum(-1)
@@ -100,17 +100,17 @@ class Normal(Density):
         constant = (1 - a - b) * LOG_ROOT_TAU - math.log(a + b) / 2
         return (log_scales + constant).sum(-1) - a * b / (a + b) * squares / 2
 
+    def standardized(self, offset: Array, scale_tril: Array) -> tuple[Array, Array]:
+        """An offset and a scale, in coordinates where this normal is standard."""
+        inverse = self._inverse()
+        return _apply(inverse, offset), inverse @ jnp.tril(scale_tril)
+
     def _inverse(self) -> Array:
         identity = jnp.eye(self.dimension) + jnp.zeros_like(self.scale_tril)
         if self.dimension > 3:
             return jax.scipy.linalg.solve_triangular(self.scale_tril, identity, lower=True)
         centred = Normal(jnp.zeros_like(self.mean), self.scale_tril)
         return jnp.moveaxis(jnp.stack(centred.whiten(jnp.moveaxis(identity, -1, 0)), -1), 0, -1)
-
-    def _in_own_frame(self, other: Normal) -> tuple[Array, Array]:
-        """The mean and scale of `other` in coordinates where this one is standard."""
-        inverse = self._inverse()
-        return _apply(inverse, other.mean - self.mean), inverse @ jnp.tril(other.scale_tril)
 
 
 def _apply(matrix: Array, x: Array) -> Array:

@@ -16,7 +16,7 @@ from jax import Array
 
 from sof_jax.constraints.region import Region
 from sof_jax.constraints.region.integrand import Integral, Integrand, total
-from sof_jax.constraints.region.tracing import on_any_mesh, precisely_jitted
+from sof_jax.constraints.tracing import on_any_mesh, precisely_jitted
 from sof_jax.constraints.weights import logsumexp
 from sof_jax.densities import integrals
 from sof_jax.densities.base import Density, as_density, dimension_of, is_density
@@ -67,8 +67,8 @@ class _Pair(NamedTuple):
             return self.q.log_prob(x)
         return jnp.where(self.q.region.test(x), self.q.log_prob(x), -jnp.inf)
 
-    def mean_under_p(self, statistics: Callable[[Array], Array]) -> Array:
-        """The mean of `statistics`, which maps points to `[..., count]` and has no narrow peak."""
+    def mean_under_p(self, statistics: Callable[[Array], tuple[Array, ...]]) -> tuple[Array, ...]:
+        """The means of functions that have no narrow peak."""
         p = self.p
         if p.region is None:
             x = jax.lax.stop_gradient(self._samples())
@@ -198,13 +198,14 @@ def _kl(pair: _Pair) -> Array:
     if p.region is None and q.region is not None and _is_of_normals(p.density):
         return override(True, jnp.inf, q.log_prob(q.region.mean) + p.log_prob(q.region.mean))
 
-    def statistics(x: Array) -> Array:
+    def statistics(x: Array) -> tuple[Array, ...]:
         log_q = q.log_prob(x)
-        is_stray = (pair.log_q(x) == -jnp.inf) & (log_q > -jnp.inf)
-        return jnp.stack(jnp.broadcast_arrays(p.log_prob(x) - log_q, is_stray), -1)
+        is_missed = log_q == -jnp.inf
+        is_stray = pair.log_q(x) == -jnp.inf
+        return jnp.where(is_missed, 0, p.log_prob(x) - log_q), is_missed, is_stray
 
-    value, stray = jnp.unstack(pair.mean_under_p(statistics), axis=-1)
-    return override(stray > STRAY_SHARE, jnp.inf, value)
+    value, missed, stray = pair.mean_under_p(statistics)
+    return override((missed > 0) | (stray > STRAY_SHARE), jnp.inf, value)
 
 
 def _total_variation(pair: _Pair) -> Array:
@@ -217,8 +218,8 @@ def _total_variation(pair: _Pair) -> Array:
         return jnp.minimum(p.log_prob(x), pair.log_q(x))
 
     if p.region is None:
-        ratio = pair.mean_under_p(lambda x: jnp.exp(log_smaller(x) - p.log_prob(x))[..., None])
-        return round_into(1 - ratio[..., 0], 0, 1)
+        (ratio,) = pair.mean_under_p(lambda x: (jnp.exp(log_smaller(x) - p.log_prob(x)),))
+        return round_into(1 - ratio, 0, 1)
     # Each side bounds the smaller, so their geometric mean peaks wherever it does.
     mean = integrals.product(p.powers(0.5) + q.powers(0.5), pair.batch_shape)
     integrand = Integrand(pair.batch_shape, log_smaller, mean.energies, is_smooth=False)

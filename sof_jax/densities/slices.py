@@ -2,13 +2,15 @@
 
 import functools
 import math
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from sof_jax.constraints.region.integrand import Integrand
+from sof_jax.constraints.region.integrand import Integral, Integrand
+from sof_jax.constraints.region.panels import Rule
 from sof_jax.densities.normal import LOG_ROOT_TAU, Normal
 
 _KNEE = 3.0
@@ -18,79 +20,129 @@ def slice_integrand(normal: Normal, batch_shape: tuple[int, ...]) -> Integrand:
     def log_value(starts: Array, lengths: Array) -> Array:
         outer, low, width = _whitened(normal, starts, lengths)
         log_normalizer = (normal.log_scales[..., :-1] + LOG_ROOT_TAU).sum(-1)
-        return log_interval_mass(low, width) - outer - log_normalizer
+        return standard_interval(low, width).log_mass - _energy(outer) - log_normalizer
+
+    def statistics(starts: Array, lengths: Array) -> tuple[Array, ...]:
+        """The means on each slice of `z` and of the lower triangle of `z z' - I`."""
+        outer, low, width = _whitened(normal, starts, lengths)
+        last = standard_interval(low, width)
+        z = [*outer, last.mean]
+        products = [z[i] * z[j] - (i == j) for i, j in _pairs(len(z))]
+        return *z, *products[:-1], last.excess
 
     def energies(starts: Array, lengths: Array) -> Array:
         # Each end is a feature of its own: it may cut in where the nearest point does not move.
         outer, low, width = _whitened(normal, starts, lengths)
         ends = jnp.stack([jnp.clip(0, low, low + width), low, low + width])
-        return outer + ends**2 / 2
+        return _energy(outer) + ends**2 / 2
 
-    return Integrand(
-        batch_shape, log_value, energies, thickness=jnp.exp(normal.log_scales[..., -1])
-    )
+    thickness = jnp.abs(normal.scale_tril[..., -1, -1])
+    return Integrand(batch_shape, log_value, energies, statistics, thickness)
+
+
+@jax.custom_jvp
+def log_mass(patches: Array, normal: Normal) -> Array:
+    """The log of the probability that the normal gives to the patches."""
+    return _integrate(patches, normal).log_mass
+
+
+@log_mass.defjvp
+def _(primals: tuple[Array, Normal], tangents: tuple[Array, Normal]) -> tuple[Array, Array]:
+    """The derivative is the mean of the log-density's, which takes two moments and no reverse pass."""
+    normal, change = primals[1], tangents[1]
+    value, moments = _integrate(*primals)
+    pairs = _pairs(normal.dimension)
+    shift, stretch = normal.standardized(change.mean, change.scale_tril)
+    slopes = [*jnp.unstack(shift, axis=-1), *(stretch[..., i, j] for i, j in pairs)]
+    return value, sum(map(jnp.multiply, moments, slopes), jnp.zeros_like(value))
+
+
+def _integrate(patches: Array, normal: Normal) -> Integral:
+    batch_shape = jnp.broadcast_shapes(patches.shape[: -1 - normal.dimension], normal.batch_shape)
+    return Rule(patches, slice_integrand(normal, batch_shape)).integrate()
+
+
+def _pairs(dimension: int) -> list[tuple[int, int]]:
+    return [(i, j) for i in range(dimension) for j in range(i + 1)]
 
 
 def quantile(normal: Normal, levels: Array, starts: Array, lengths: Array) -> Array:
     """What share of the way along each slice holds `levels` of the normal's mass on it."""
     _, low, width = _whitened(normal, starts, lengths)
-    wanted = jnp.log(levels) + log_interval_mass(low, width)
+    wanted = jnp.log(levels) + standard_interval(low, width).log_mass
 
     def bisect(bit: Array, share: Array) -> Array:
         further = share + 2.0**-bit
-        return jnp.where(log_interval_mass(low, further * width) < wanted, further, share)
+        return jnp.where(standard_interval(low, further * width).log_mass < wanted, further, share)
 
     return jax.lax.fori_loop(1, jnp.finfo(low.dtype).nmant + 2, bisect, jnp.zeros_like(wanted))
 
 
-def _whitened(normal: Normal, starts: Array, lengths: Array) -> tuple[Array, Array, Array]:
-    """The energy of the outer coordinates, and each slice's start and length in sigmas."""
-    *outer, low = normal.whiten(starts)
-    sigma = normal.scale_tril[..., -1, -1]
-    low = low * jnp.sign(sigma)
-    return sum((z * z / 2 for z in outer), jnp.zeros_like(low)), low, lengths * (1 / jnp.abs(sigma))
+def _whitened(normal: Normal, starts: Array, lengths: Array) -> tuple[list[Array], Array, Array]:
+    """The outer coordinates, and each slice's lower end and width, in standard deviations."""
+    *outer, start = normal.whiten(starts)
+    length = lengths * (1 / normal.scale_tril[..., -1, -1])
+    return outer, jnp.where(length < 0, start + length, start), jnp.abs(length)
 
 
-def log_interval_mass(low: Array, width: Array) -> Array:
-    """`log(Phi(low + width) - Phi(low))`, with accurate derivatives at any distance."""
+def _energy(coordinates: list[Array]) -> Array | float:
+    return sum(z * z / 2 for z in coordinates)
+
+
+class Interval(NamedTuple):
+    """The standard normal on an interval."""
+
+    log_mass: Array
+    mean: Array
+    excess: Array  # The mean of z^2 - 1.
+
+
+def standard_interval(low: Array, width: Array) -> Interval:
+    """Accurate to a few roundings, at any distance and any width."""
     is_empty = width == 0
     width = jnp.where(is_empty, 1, width)
     # By symmetry, let the end nearer to zero be the lower one.
-    near = jnp.where(low + width / 2 < 0, -low - width, low)
+    is_mirrored = low + width / 2 < 0
+    near = jnp.where(is_mirrored, -low - width, low)
     middle, far = near + width / 2, near + width
 
     # The difference of the two tails would cancel on a thin slice, where a series does better.
     is_thin = width * jnp.maximum(middle, 1) < (0.35 if low.dtype == jnp.float32 else 0.02)
     square, product = (jnp.where(is_thin, each, 0) ** 2 for each in (width, width * middle))
     series = (product - square) / 24 + (product**2 - 6 * product * square + 3 * square**2) / 1920
-    thin = width * (1 + series) / math.sqrt(math.tau)
+    thin = width * (1 + series) * jnp.exp(-jnp.where(is_thin, near / 2 + width / 8, 0) * width)
 
     is_tail = near > 0
-    inner = _scaled_tail(jnp.where(is_tail, near, -near))
-    outer = _scaled_tail(far) * jnp.exp(-jnp.where(is_tail, width * middle, far * far / 2))
-    thick = jnp.where(is_tail, inner, 1 - inner * jnp.exp(-near * near / 2)) - outer
-    factored = jnp.where(is_thin, middle, jnp.where(is_tail, near, 0))
-    log_mass = jnp.log(jnp.where(is_thin, thin, thick)) - factored**2 / 2
-    return jnp.where(is_empty, -jnp.inf, log_mass)
+    drop = jnp.expm1(-width * middle)  # phi(far) / phi(near) - 1
+    inner, outer = _mills(jnp.where(is_tail, near, -near)), _mills(far) * (1 + drop)
+    height = jnp.where(is_tail | is_thin, 1, jnp.exp(-near * near / 2))
+    thick = jnp.where(is_tail, inner - outer, math.sqrt(math.tau) - height * (inner + outer))
+    mass = jnp.where(is_thin, thin, thick)  # In units in which phi(near) is `height`.
+    log_mass = jnp.log(mass) - jnp.where(is_tail | is_thin, near * near / 2, 0) - LOG_ROOT_TAU
+    return Interval(
+        jnp.where(is_empty, -jnp.inf, log_mass),
+        jnp.where(is_mirrored, drop, -drop) * height / mass,
+        -(far * drop + width) * height / mass,
+    )
 
 
-def _scaled_tail(x: Array) -> Array:
-    """`exp(x^2 / 2) * (1 - Phi(x))` for `x >= 0`."""
+def _mills(x: Array) -> Array:
+    """Mills' ratio `(1 - Phi(x)) / phi(x)` for `x >= 0`."""
     t = _KNEE / (_KNEE + x)
     centred, value = 2 * t - 1, 0.0
-    for coefficient in _tail_polynomial(10 if x.dtype == jnp.float32 else 22):
+    for coefficient in _mills_polynomial(10 if x.dtype == jnp.float32 else 22):
         value = value * centred + coefficient
     return t * value
 
 
 @functools.cache
-def _tail_polynomial(degree: int) -> list[float]:
-    """The coefficients, highest first, of `_scaled_tail(x) / t` in `2 t - 1`."""
+def _mills_polynomial(degree: int) -> list[float]:
+    """The coefficients, highest first, of `_mills(x) / t` in `2 t - 1`."""
     from scipy.special import erfcx
 
     def exact(centred: np.ndarray) -> np.ndarray:
         t = (centred + 1) / 2
-        return erfcx(_KNEE * (1 / t - 1) / math.sqrt(2)) / 2 / t
+        return erfcx(_KNEE * (1 / t - 1) / math.sqrt(2)) * math.sqrt(math.pi / 2) / t
 
     series = np.polynomial.chebyshev.chebinterpolate(exact, degree)
     return np.polynomial.chebyshev.cheb2poly(series)[::-1].tolist()

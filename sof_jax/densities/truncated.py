@@ -11,7 +11,7 @@ import jax.numpy as jnp
 from jax import Array
 
 from sof_jax.constraints.region import Region
-from sof_jax.constraints.region.tracing import on_any_mesh, precisely_jitted
+from sof_jax.constraints.tracing import on_any_mesh, precisely_jitted
 from sof_jax.densities import integrals, slices
 from sof_jax.densities.base import Density, as_density
 from sof_jax.densities.normal import Normal

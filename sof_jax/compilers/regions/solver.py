@@ -77,7 +77,7 @@ def enclose(formula: Signs, names: Sequence[str]) -> tuple[np.ndarray, np.ndarra
                 while not interior.reaches(axis, side, reach[side] - step, patient=False):
                     reach[side] -= step
         box[:, axis] = -reach[-1] + 0.0, reach[1]
-        seeds += [pick(interior.points, key=lambda p: p[axis]) for pick in (min, max)]  # noqa: B023
+        seeds += [pick(interior.points, key=lambda p: p[axis]) for pick in (min, max)]
     return box, np.unique(seeds, axis=0)
 
 

@@ -17,8 +17,8 @@ NODE_BLOCK = 256  # A fixed rule's length is a multiple of this.
 MAX_TERMS_AT_ONCE = 1 << 21
 
 
-def no_statistics(points: Array, *lengths: Array) -> Array:
-    return points[..., :0]
+def no_statistics(*nodes: Array) -> tuple[Array, ...]:
+    return ()
 
 
 class Integrand(NamedTuple):
@@ -31,14 +31,14 @@ class Integrand(NamedTuple):
     batch_shape: tuple[int, ...]
     log_value: Callable[..., Array]
     energies: Callable[..., Array]  # [features, ...]: smooth; each is -log of a part of h.
-    statistics: Callable[..., Array] = no_statistics  # [..., count]: to be averaged under h.
+    statistics: Callable[..., tuple[Array, ...]] = no_statistics  # To be averaged under h.
     thickness: Array | None = None  # The slice length below which h is proportional to it.
     is_smooth: bool = True  # False if h has kinks or steps that the energies do not show.
 
 
 class Integral(NamedTuple):
     log_mass: Array  # [*batch]
-    means: Array  # [*batch, statistics]
+    means: tuple[Array, ...]  # [*batch] for each statistic.
 
 
 def weighted_sum(integrand: Integrand, log_weights: Array, *nodes: Array) -> Integral:
@@ -48,11 +48,12 @@ def weighted_sum(integrand: Integrand, log_weights: Array, *nodes: Array) -> Int
 
 def total(parts: Integral) -> Integral:
     """The sum of integrals over the first axis."""
-    log_shares, log_mass = log_normalize(parts.log_mass, 0)
-    means = jnp.where(parts.log_mass[..., None] == -jnp.inf, 0, parts.means)
-    # An infinite term counts however little it weighs.
-    shares = jnp.where(jnp.isinf(means), 1, jnp.exp(log_shares)[..., None])
-    return Integral(log_mass, (shares * means).sum(0))
+    top = jax.lax.stop_gradient(parts.log_mass).max(0)
+    weights = jnp.exp(parts.log_mass - jnp.where(top == -jnp.inf, 0, top))
+    mass = jnp.where(top == -jnp.inf, 1, weights.sum(0))
+    is_absent = parts.log_mass == -jnp.inf
+    means = ((weights * jnp.where(is_absent, 0, each)).sum(0) / mass for each in parts.means)
+    return Integral(top + jnp.log(mass), tuple(means))
 
 
 def sum_in_blocks(

@@ -28,7 +28,7 @@ from sof_jax.constraints.region.integrand import (
     total,
     weighted_sum,
 )
-from sof_jax.constraints.region.tracing import anywhere, redo_where, select, varying_like
+from sof_jax.constraints.tracing import anywhere, redo_where, select, varying_like
 
 # By the number of axes that a panel has.
 ORDER = {0: 1, 1: 16, 2: 16, 3: 12}
@@ -78,7 +78,8 @@ class Rule:
 
         def careful() -> Integral:
             panels, final = self._refine(scores, exhaust=not self.integrand.is_smooth)
-            nothing = Integral(jnp.full_like(quick.log_mass, -jnp.inf), jnp.zeros_like(quick.means))
+            zeros = jax.tree.map(jnp.zeros_like, quick)
+            nothing = zeros._replace(log_mass=zeros.log_mass - jnp.inf)
 
             @jax.checkpoint
             def one_slot(slot: tuple[Panels, Array]) -> Integral:
@@ -145,11 +146,13 @@ class Rule:
 
     def _slices(self, patch: Array, grid: Sequence[Array]) -> tuple[Array, Array, Array]:
         """Log-Jacobians, lower ends and lengths, `[nodes, *patch.shape]`, on a tensor grid."""
-        series = jnp.moveaxis(self.series[patch], range(-self.dimension, -1), range(len(grid)))
-        values = series[None]  # [nodes so far, *terms to go, *patch.shape, d + 2]
+        values = self.series[patch][None]  # [nodes so far, *patch.shape, *terms to go, d + 2]
         for t in grid:
-            x = jnp.expand_dims(2 * t - 1, (0, *range(2, values.ndim - t.ndim), values.ndim - 1))
-            values = jax.lax.collapse(_chebyshev(values, x), 0, 2)
+            terms = values.shape[1 + patch.ndim]
+            basis = jnp.cos(jnp.arccos(2 * t - 1)[..., None] * np.arange(terms))
+            rest = values.shape[2 + patch.ndim :]
+            values = jnp.einsum("n...kr,m...k->nm...r", jax.lax.collapse(values, -len(rest)), basis)
+            values = values.reshape(-1, *values.shape[2:-1], *rest)
         return _log(values[..., -1]), values[..., :-2], jnp.maximum(values[..., -2], 0)
 
     def _points(self, patch: Array, grid: Sequence[Array]) -> tuple[Array, Array]:
@@ -187,19 +190,19 @@ class Rule:
         log_measures, energies = jax.lax.stop_gradient(
             (log_measures, self.integrand.energies(*nodes))
         )  # [probes, panels, *batch] and [features, probes, panels, *batch]
-        is_finite = jnp.isfinite(energies)
-        energies = jnp.where(is_finite, energies, jnp.inf)
+        energies = jnp.where(jnp.isnan(energies), jnp.inf, energies)
         peak = log_measures.max(0) - energies.min(1)
         seen = (log_measures - energies).max(1)
-        # Where a density's support ends, a cliff of finite height stands for the infinite one.
-        cliff = jnp.where(is_finite, energies, -1e18).max(1, keepdims=True) + 4 * RISE
-        grid = jnp.where(is_finite, energies, cliff).reshape(
-            len(energies), *[len(self.probes)] * self.axes, *energies.shape[2:]
-        )
+        grid = energies.reshape(len(energies), *[len(self.probes)] * self.axes, *energies.shape[2:])
         within = tuple(range(1, 1 + self.axes))
+
+        def largest_difference(order: int, axis: int) -> Array:
+            # Where a density's support ends, a cliff of finite height stands for the infinite one.
+            steps = jnp.abs(jnp.diff(grid, order, axis))
+            return jnp.where(steps < jnp.inf, steps, jnp.isinf(steps) * 4 * RISE).max(within)
+
         rises, bends = (
-            jnp.stack([jnp.abs(jnp.diff(grid, order, axis)).max(within) for axis in within], -1)
-            for order in (1, 2)
+            jnp.stack([largest_difference(order, axis) for axis in within], -1) for order in (1, 2)
         )
         at_most = peak + bends.sum(-1) / 4  # A parabola dips by an eighth of its bend.
         roughness = jnp.maximum(bends / BEND, (rises / RISE) ** 2)  # It goes as size squared.
@@ -269,14 +272,6 @@ def _is_unfinished(scores: _Scores) -> Array:
 
 def _is_negligible(scores: _Scores) -> Array:
     return scores.at_most < scores.at_least.max(0) + LOG_NEGLIGIBLE
-
-
-def _chebyshev(terms: Array, x: Array) -> Array:
-    """Clenshaw's sum of the series along axis 1, whose place the first axis of values takes."""
-    later, last = 0.0, 0.0
-    for k in range(terms.shape[1] - 1, 0, -1):
-        later, last = terms[:, k, None] + 2 * x * later - last, later
-    return terms[:, 0, None] + x * later - last
 
 
 def _single(t: Array) -> list[Array]:

@@ -21,7 +21,7 @@ from sof_jax.constraints.base import Savable
 from sof_jax.constraints.region import panels, sobol
 from sof_jax.constraints.region.integrand import NODE_BLOCK, Integral, Integrand, leading
 from sof_jax.constraints.region.membership import PredicateTest, SignTest
-from sof_jax.constraints.region.tracing import on_any_mesh, precisely_jitted
+from sof_jax.constraints.tracing import on_any_mesh, precisely_jitted
 from sof_jax.constraints.weights import as_float
 from sof_jax.logic.rules import Rules
 from sof_jax.logic.variables import REAL, Declaration, Variables

@@ -24,7 +24,7 @@ from sof_jax.constraints.region.integrand import (
     sum_in_blocks,
     weighted_sum,
 )
-from sof_jax.constraints.region.tracing import precisely_jitted, redo_where, select, varying_like
+from sof_jax.constraints.tracing import precisely_jitted, redo_where, select, varying_like
 
 NUM_NODES = 1 << 14  # For each integral.
 FIT_NODES = 1 << 11
