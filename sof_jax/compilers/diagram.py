@@ -18,7 +18,7 @@ from typing import NamedTuple
 from pysdd import sdd
 
 from sof_jax.compilers import nnf, vtree
-from sof_jax.compilers.translation import Gates, Node, Part, Subtotal
+from sof_jax.compilers.translation import Addend, Gates, Node, Part, Subtotal
 from sof_jax.logic import algebra
 from sof_jax.logic.formula import Formula, Term
 from sof_jax.logic.rules import Rules
@@ -142,7 +142,7 @@ class Diagram(Gates):
         low = self._any_code(codes[:cut], bits[1:], start)
         return (~bit & low) | (bit & self._any_code(codes[cut:], bits[1:], middle))
 
-    def arrange(self, addends: list[tuple[Term, Part]]) -> Part:
+    def arrange(self, addends: list[tuple[Term, Addend]]) -> Part:
         """Groups the addends as the vtree groups their variables."""
         ranks = [min(map(self._rank.__getitem__, algebra.scope(t)), default=0) for t, _ in addends]
         stack: list[tuple[float, Part]] = []  # Each part, with the depth of the gap on its left.

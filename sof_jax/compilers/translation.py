@@ -47,7 +47,7 @@ class Gates(abc.ABC):
     def disjoin(self, nodes: Sequence[Node]) -> Node: ...
 
     @abc.abstractmethod
-    def arrange(self, addends: list[tuple[Term, Part]]) -> Part:
+    def arrange(self, addends: list[tuple[Term, Addend]]) -> Part:
         """Joins the parts of a sum in the order and grouping that suit these gates."""
 
     def select(self, cases: Sequence[tuple[Node, Node]]) -> Node:
@@ -163,24 +163,24 @@ class Part(abc.ABC):
 class Addend(Part):
     def __init__(self, gates: Gates, table: Table) -> None:
         super().__init__(gates, min(table), max(table))
-        self._table = table
+        self.table = table
 
     @functools.cached_property
     def values(self) -> Sequence[int]:
-        is_dense = len(self._table) == self.high - self.low + 1
-        return range(self.low, self.high + 1) if is_dense else sorted(self._table)
+        is_dense = len(self.table) == self.high - self.low + 1
+        return range(self.low, self.high + 1) if is_dense else sorted(self.table)
 
     @functools.cached_property
     def _prefixes(self) -> list[Node]:
         """Entry `i` says that the value is among the first `i`."""
-        nodes = (self._table[value] for value in self.values[:-1])
+        nodes = (self.table[value] for value in self.values[:-1])
         unions = itertools.accumulate(nodes, lambda a, b: self.gates.disjoin([a, b]))
         return [self.gates.false, *unions, self.gates.true]
 
     def _build(self, low: int, high: int) -> Node:
         span = self.span(low, high)
         if len(span) < 2:
-            return self._table[self.values[span[0]]] if span else self.gates.false
+            return self.table[self.values[span[0]]] if span else self.gates.false
         below = self._prefixes[span.start]
         return self.gates.conjoin([self._prefixes[span.stop], self.gates.negate(below)])
 

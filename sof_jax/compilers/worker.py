@@ -92,19 +92,17 @@ class _Worker:
         _running.add(self)
 
     def ask(self, request: bytes, time_limit: float) -> tuple[bool, Any]:
-        start = time.monotonic()
         try:
             self.connection.send_bytes(request)
-            while not self.connection.poll(
-                min(SECONDS_BETWEEN_REPORTS, start + time_limit - time.monotonic())
-            ):
-                elapsed = time.monotonic() - start
-                if elapsed >= time_limit:
+            waited = 0.0  # Counted in short waits, so that time spent suspended is left out.
+            while not self.connection.poll(wait := min(0.5, time_limit - waited)):
+                if (waited := waited + wait) >= time_limit:
                     raise TimeoutError(
                         f"The rules were not solved within {time_limit:g} s. Raise `time_limit`, "
                         f"or {_WAY_ON}."
                     )
-                print(f"sof: still solving, {elapsed:.0f} s of {time_limit:g} s", file=sys.stderr)
+                if waited % SECONDS_BETWEEN_REPORTS == 0:
+                    print(f"sof: still solving, {waited:g} s of {time_limit:g}", file=sys.stderr)
             return self.connection.recv()
         except (EOFError, ConnectionError):
             raise _out_of_memory() from None

@@ -1,0 +1,96 @@
+"""The best valid assignment without a circuit, for rules too large to compile."""
+
+from __future__ import annotations
+
+import contextlib
+import math
+import time
+from typing import Any
+
+import numpy as np
+
+from sof_jax.compilers import worker
+from sof_jax.logic.rules import Rules
+from sof_jax.logic.variables import NO_VALUE, Variables
+
+_CELLS_AT_ONCE = 1 << 24  # Bounds the memory that a batch of rows takes.
+
+
+def decode(rules: Rules, logits: Any, time_limit: float = 60) -> np.ndarray:
+    """The most probable assignment that obeys the rules, by exact MaxSAT on the host.
+
+    It equals `condition(logits, compile(rules)).mode()`, up to ties, but needs no compiling and
+    cannot run under `jit`.
+
+    Args:
+        rules: Rules over discrete variables.
+        logits: `[..., rules.variables.num_logits]`. An infinite logit rules values out.
+        time_limit: Seconds to spend on any one example before raising `TimeoutError`.
+
+    Returns:
+        Assignments `[..., variables]`. An example gets `NO_VALUE` if it has a NaN logit, or if its
+        infinite logits leave no model.
+
+    Example:
+        >>> from sof_jax.logic.api import parse
+        >>> decode(parse("bool person, artist \\n artist -> person"), [[-1.0, 3.0], [-3.0, 1.0]])
+        array([[1, 1],
+               [0, 0]], dtype=int32)
+    """
+    if not isinstance(rules, Rules):
+        raise ValueError(
+            f"Expected rules from `sof.parse` or `sof.read`, got {type(rules).__name__}. "
+            "For a compiled constraint, use `sof.condition(logits, constraint).mode()`."
+        )
+    variables = rules.variables
+    if variables.is_real or not len(variables):
+        raise ValueError(f"`decode` needs discrete variables, got {variables}.")
+    logits = np.asarray(logits)
+    variables.check_width(logits.shape, variables.num_logits, "logits")
+    rows = logits.reshape(-1, variables.num_logits)
+    best = np.empty((len(rows), len(variables)), np.int32)
+    step = math.ceil(_CELLS_AT_ONCE / (variables.num_slots + len(rules)))
+    for start in range(0, len(rows), step):
+        best[start : start + step] = _decode_rows(rules, rows[start : start + step], time_limit)
+    return best.reshape(*logits.shape[:-1], len(variables))
+
+
+def _decode_rows(rules: Rules, logits: np.ndarray, time_limit: float) -> np.ndarray:
+    logits = logits.astype(float)
+    is_nan = np.isnan(logits).any(-1)
+    regrets, best = _regrets(rules.variables, logits)
+    is_open = ~is_nan
+    with contextlib.suppress(ValueError):  # Hidden variables take a solver even to check.
+        is_open &= rules.broken(best).any(-1)
+    pending = np.flatnonzero(is_open)
+    while pending.size:
+        found = worker.run(_solve, rules, regrets[pending], time_limit / 4, time_limit=time_limit)
+        best[pending[: len(found)]], pending = found, pending[len(found) :]
+    best[is_nan] = NO_VALUE
+    return best
+
+
+def _regrets(variables: Variables, logits: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """How far each value's logit is below its variable's best, and the best values themselves."""
+    starts = np.cumsum(variables.sizes) - variables.sizes
+    has_logit = np.ones(variables.num_slots, bool)
+    has_logit[starts[variables.is_boolean]] = False
+    scores = np.zeros((len(logits), variables.num_slots))
+    scores[:, has_logit] = logits
+    tops = np.repeat(np.maximum.reduceat(scores, starts, axis=1), variables.sizes, axis=1)
+    regrets = np.subtract(tops, scores, out=np.zeros_like(scores), where=scores < tops)
+    slots = np.where(regrets == 0, np.arange(variables.num_slots), variables.num_slots)
+    firsts = np.minimum.reduceat(slots, starts, axis=1)
+    return regrets, (firsts - starts + variables.lows).astype(np.int32)
+
+
+def _solve(rules: Rules, regrets: np.ndarray, seconds: float) -> list[np.ndarray]:
+    """The best assignments of as many rows as can be started within `seconds`, and at least one."""
+    from sof_jax.compilers.optimizer import Optimizer  # Only the worker loads the solvers.
+
+    optimizer, deadline, found = Optimizer(rules), time.monotonic() + seconds, []
+    for row in regrets:
+        found.append(optimizer.best_assignment(row))
+        if time.monotonic() > deadline:
+            break
+    return found

@@ -1,0 +1,121 @@
+"""Weighted MaxSAT over one set of rules, for one vector of weights after another.
+
+A network's own best values mostly break a few clauses. Core-guided search (RC2) mends those
+quickly, given only the clauses that prove to matter. It is slow when there is much to mend, and on
+counts, sums and assignment problems, so there integer programming takes over.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import itertools
+from typing import Any
+
+import numpy as np
+from pysat.examples.rc2 import RC2
+from pysat.formula import WCNF
+
+from sof_jax.compilers import sat
+from sof_jax.compilers.program import Program, clause_row, to_matrix
+from sof_jax.compilers.race import OverBudget
+from sof_jax.logic.rules import Rules
+from sof_jax.logic.variables import NO_VALUE
+
+_MAX_CORES = 100
+_MAX_LAZY_ROUNDS = 16
+_MAX_ARITHMETIC_STEPS = 1_000
+_WEIGHT_SCALE = 2.0**40  # RC2 needs whole weights.
+
+
+class Optimizer:
+    """Regrets have an entry for each value of each variable: 0 for the best, or else more."""
+
+    def __init__(self, rules: Rules) -> None:
+        self._rules = rules
+        self._starts = np.cumsum(rules.variables.sizes) - rules.variables.sizes
+        self._search = None
+        with contextlib.suppress(OverBudget):
+            self._search = _Encoding(rules, _CoreSearch(rules.domains, _MAX_ARITHMETIC_STEPS))
+
+    def best_assignment(self, regrets: np.ndarray) -> np.ndarray:
+        """The model of least total regret, or `NO_VALUE` if each has an infinite one."""
+        if (taken := self._best_values(regrets)) is not None:
+            return np.flatnonzero(taken) - self._starts + self._rules.variables.lows
+        if not np.isinf(regrets).any() or not self._is_satisfiable:
+            raise sat.conflict(self._rules)
+        return np.full(len(self._starts), NO_VALUE)
+
+    def _best_values(self, regrets: np.ndarray) -> np.ndarray | None:
+        if self._search:
+            with contextlib.suppress(OverBudget):
+                return self._search.best_values(regrets)
+        return self._program.best_values(regrets)
+
+    @functools.cached_property
+    def _program(self) -> _Encoding:
+        return _Encoding(self._rules, Program(self._rules.domains))
+
+    @functools.cached_property
+    def _is_satisfiable(self) -> bool:
+        return self._best_values(np.zeros(self._rules.variables.num_slots)) is not None
+
+
+class _Encoding:
+    """Maps between the rules' values and a solver's Boolean variables, which count from 1."""
+
+    def __init__(self, rules: Rules, solver: _CoreSearch | Program) -> None:
+        self.solver = solver
+        self.literals = np.concatenate([solver.values_of(name) for name in rules.variables.names])
+        solver.require(each for rule in rules.rules for each in rule.instances)
+        self.signs = np.sign(self.literals)
+
+    def best_values(self, regrets: np.ndarray) -> np.ndarray | None:
+        costs = np.bincount(abs(self.literals), self.signs * regrets, self.solver.size + 1)
+        model = self.solver.minimize(costs)
+        return None if model is None else model[abs(self.literals)] == (self.signs > 0)
+
+
+class _CoreSearch(sat.Cnf):
+    @functools.cached_property
+    def _inequalities(self) -> tuple[Any, np.ndarray]:
+        return to_matrix([clause_row(clause) for clause in self.clauses], self.size)
+
+    def minimize(self, costs: np.ndarray) -> np.ndarray | None:
+        """Solves for the clauses that the model so far breaks, until it breaks none."""
+        matrix, least = self._inequalities
+        model = costs < 0
+        is_new, known = np.ones(len(self.clauses), bool), set[int]()
+        with _LimitedRC2(WCNF(), solver=sat.SOLVER, minz=True) as solver:
+            for rounds in itertools.count():
+                is_broken = matrix @ model < least
+                if not is_broken.any():
+                    break
+                if is_broken.sum() > 2 * _MAX_CORES:
+                    raise OverBudget
+                added = np.flatnonzero(is_broken if rounds < _MAX_LAZY_ROUNDS else is_new)
+                is_new[added] = False
+                for clause in map(self.clauses.__getitem__, added.tolist()):
+                    solver.add_clause(clause)
+                    for variable in sorted({*map(abs, clause)} - known):
+                        known.add(variable)
+                        solver.add_cost(variable, costs[variable])
+                if (found := solver.compute()) is None:
+                    return None
+                model[np.abs(found)] = np.array(found) > 0
+        return model
+
+
+class _LimitedRC2(RC2):
+    num_cores = 0
+
+    def add_cost(self, variable: int, cost: float) -> None:
+        if cost:
+            weight = None if np.isinf(cost) else int(min(abs(cost), 1e200) * _WEIGHT_SCALE) + 1
+            self.add_clause([-variable if cost > 0 else variable], weight)
+
+    def process_core(self) -> None:
+        self.num_cores += 1
+        if self.num_cores > _MAX_CORES:
+            raise OverBudget
+        super().process_core()
