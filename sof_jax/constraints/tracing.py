@@ -6,6 +6,7 @@ from typing import Any, TypeVar, cast
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array
 
 T = TypeVar("T")
@@ -60,3 +61,18 @@ def redo_where(mask: Array, careful: Callable[[], T], quick: T) -> T:
 def varying_like(like: Array, tree: T) -> T:
     """Lets a loop's first carry differ between the devices of a `shard_map`, as `like` does."""
     return jax.tree.map(lambda x: x + jnp.zeros_like(like, jnp.result_type(x), shape=()), tree)
+
+
+def select_examples(stacked: T, indices: Any) -> T:
+    """Indexes every leaf. Array indices may be sharded, and the result is then as they are."""
+    if not isinstance(indices, Array | np.ndarray | list):
+        examples = np.arange(jax.tree.leaves(stacked)[0].shape[0])
+        indices = examples[indices]  # Past the end NumPy raises, which ends a `for` loop.
+    return _gather(stacked, jnp.asarray(indices))
+
+
+@jax.jit
+def _gather(stacked: Any, indices: Array) -> Any:
+    sharding = jax.typeof(indices).sharding
+    out_sharding = sharding if sharding.mesh.explicit_axes else None
+    return jax.tree.map(lambda leaf: leaf.at[indices].get(out_sharding=out_sharding), stacked)

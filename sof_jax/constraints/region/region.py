@@ -21,10 +21,10 @@ from sof_jax.constraints.base import Savable
 from sof_jax.constraints.region import panels, sobol
 from sof_jax.constraints.region.integrand import NODE_BLOCK, Integral, Integrand, leading
 from sof_jax.constraints.region.membership import PredicateTest, SignTest
-from sof_jax.constraints.tracing import on_any_mesh, precisely_jitted
+from sof_jax.constraints.tracing import on_any_mesh, precisely_jitted, select_examples
 from sof_jax.constraints.weights import as_float
 from sof_jax.logic.rules import Rules
-from sof_jax.logic.variables import REAL, Declaration, Variables
+from sof_jax.logic.variables import REAL, Declaration, Variables, array_namespace
 
 MAX_DIMENSION = 32
 
@@ -137,13 +137,8 @@ class Region(Savable):
     def __getitem__(self, indices: Any) -> Region:
         """Picks regions from a stack. It works inside `jit`."""
         if not self.batch_shape:
-            raise ValueError("Only a stack of regions can be indexed; make one with `sof.stack`.")
-        return _picked(
-            self,
-            jnp.arange(self.batch_shape[0])[indices]
-            if isinstance(indices, slice)
-            else jnp.asarray(indices),
-        )
+            raise TypeError("Only a stack of regions can be indexed; see `sof.stack`.")
+        return select_examples(self, indices)
 
     def __repr__(self) -> str:
         return f"Region({self.variables}, batch_shape={self.batch_shape})"
@@ -164,14 +159,13 @@ class Region(Savable):
     @property
     def volume(self) -> Any:
         """The volume, in float64 on the host."""
-        if isinstance(self.log_volume_parts, jax.core.Tracer):
-            return jnp.exp(self.log_volume)
-        return np.exp(np.asarray(self.log_volume_parts, float).sum(-1))
+        xp: Any = jnp if isinstance(self.log_volume_parts, jax.core.Tracer) else np
+        return xp.exp(xp.asarray(self.log_volume_parts, float).sum(-1))
 
     @property
     def error(self) -> Any:
         """An estimate of the absolute error of `volume`."""
-        return self.volume * self.relative_error
+        return self.volume * array_namespace(self.volume).asarray(self.relative_error)
 
     def contains(self, points: ArrayLike) -> Array:
         """Which points `[..., d]` satisfy the rules."""
@@ -239,14 +233,6 @@ def _padded(x: Any, shape: tuple[int, ...], mode: Any = "constant") -> Any:
     x = np.asarray(x)
     extra = [(0, whole - part) for whole, part in zip(shape, x.shape, strict=True)]
     return x if x.shape == shape else np.pad(x, extra, mode)
-
-
-@precisely_jitted
-def _picked(region: Region, indices: Array) -> Region:
-    def pick(leaf: Array) -> Array:
-        return on_any_mesh(lambda x, i: x.at[i].get(mode="fill"), lambda _, i: i, leaf, indices)
-
-    return jax.tree.map(pick, region)
 
 
 @precisely_jitted
