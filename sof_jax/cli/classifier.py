@@ -22,6 +22,7 @@ from sof_jax.cli import output
 from sof_jax.cli.blocks import by_rows
 from sof_jax.constraints.base import Constraint
 from sof_jax.data.features import Feature
+from sof_jax.files import replacing
 from sof_jax.logic import source
 from sof_jax.logic.rules import Rules
 from sof_jax.logic.variables import Variables
@@ -86,7 +87,7 @@ class Classifier:
     def save(self, folder: Path, variable_names: Sequence[str]) -> None:
         """Completes a folder that `save_rules` began."""
         weights = {"params": self.params["params"], "scale": self.scale._asdict()}
-        with output.replacing(folder / _WEIGHTS) as scratch:
+        with replacing(folder / _WEIGHTS) as scratch:
             np.savez(scratch, **traverse_util.flatten_dict(weights, sep="/"))
         description = {
             "version": FORMAT_VERSION,
@@ -131,7 +132,7 @@ def save_rules(folder: Path, rules_file: Path, circuit: Any) -> None:
     folder.mkdir(exist_ok=True)
     if circuit is not None:
         circuit.save(folder / _CIRCUIT)
-    with output.replacing(folder / _RULES) as scratch:
+    with replacing(folder / _RULES) as scratch:
         scratch.write_bytes(rules_file.read_bytes())
 
 

@@ -14,6 +14,7 @@ from sof_jax.cli.output import plural
 from sof_jax.data.cells import read_labels
 from sof_jax.data.features import Feature, read_features
 from sof_jax.data.table import read_table
+from sof_jax.files import replacing
 from sof_jax.logic.rules import Rules
 from sof_jax.logic.variables import NO_VALUE, Declaration, Domain, Variables
 
@@ -129,7 +130,7 @@ def _show_region(region: Any, chosen: options.Inspect) -> None:
 
         path = Path(chosen.output or f"runs/{Path(chosen.rules).stem}.png").expanduser()
         output.refuse_to_replace(path, [Path(chosen.rules).expanduser()])
-        with output.replacing(path) as scratch, plots.figure(scratch, panel_size=(4, 4)) as panels:
+        with replacing(path) as scratch, plots.figure(scratch, panel_size=(4, 4)) as panels:
             draw_region(panels[0], region)
         print(f"\nDrew the region in {path}")
 

@@ -14,6 +14,7 @@ from sof_jax.data import built_in
 from sof_jax.data.features import count_unseen, read_features
 from sof_jax.data.npz import read_npz_inputs
 from sof_jax.data.table import Table, as_text, match_names, read_table, write_table
+from sof_jax.files import replacing
 from sof_jax.logic.variables import Domain, Variables
 
 _CELLS_PER_BLOCK = 1 << 19
@@ -39,7 +40,7 @@ def run(chosen: options.Predict) -> None:
         write_table(codecs.getwriter("utf-8")(sys.stdout.buffer), header, rows)
         return
     with (
-        output.replacing(target) as scratch,
+        replacing(target) as scratch,
         scratch.open("w", encoding="utf-8", newline="") as file,
     ):
         write_table(file, header, rows)
@@ -105,7 +106,7 @@ def _rows(
         each: np.array([*map(as_text, _values(each))], object) for each in {*variables.domains}
     }
     fractions = np.array([f"{step / 10_000:.4f}" for step in range(10_001)], object)
-    with tqdm.tqdm(desc="predicting", total=len(inputs), unit="row", delay=3) as bar:
+    with tqdm.tqdm(desc="predicting", total=len(inputs), unit="row", delay=10) as bar:
         for start in range(0, len(inputs), size):
             block = slice(start, start + size)
             labels, probabilities, _ = model.predict(inputs[block])

@@ -30,7 +30,9 @@ from sof_jax.logic.variables import NO_VALUE, Variables
 
 DROPOUT, INPUT_DROPOUT, WEIGHT_DECAY = 0.3, 0.1, 0.1
 MIN_STEPS, MAX_STEPS, EPOCHS = 1_500, 20_000, 20
-RAMP = 0.5
+LOGIC = "lukasiewicz"
+"""Unlike the product, it has no quarrel with labels that are honestly uncertain."""
+RAMP = 0.2
 """The share of the steps over which the objective's weight rises from 0: labels lead."""
 WARMUP = 0.1
 """The share of the steps before the multipliers first move."""
@@ -89,13 +91,12 @@ def train(
     variables, scale = rules.variables, Scale.fit(data.train.inputs)
     labelled = data.train.labelled()
     loss_fn, optimizer = _build(recipe, rules)
-    counts = by_rows(functools.partial(_taken, variables), labelled.labels).sum(0)
-    params = _start(recipe.hidden, variables, seed, scale, counts)
     typical = labelled.labels[np.linspace(0, labelled.size - 1, 256).astype(int)]
     target: Any = circuit if recipe.method == "objective" else None
     if target is not None and recipe.objective == "pooled_kl":
         target = _label_frequencies(target, labelled)
     units = _units(recipe.objective, variables, target, typical)
+    params = _start(recipe.hidden, scale.mean.size, seed, _prior_logits(variables, labelled))
 
     def evaluate(params: Any) -> dict[str, float]:
         if not data.valid.size:
@@ -156,7 +157,7 @@ def _build(recipe: Recipe, rules: Rules) -> tuple[Callable[..., Any], Any]:
         inputs, labels = step.ruled.rows
         logits = model.apply(params, scale.apply(inputs), jax.random.fold_in(key, 1 << 16))
         if recipe.method == "primal_dual":
-            return task, step.ruled.mean(sof.violations(rules, logits)), metrics
+            return task, step.ruled.mean(sof.violations(rules, logits, LOGIC)), metrics
         target = target if labels is None else target.clamp(labels, labels != NO_VALUE)
         term = _objective(recipe.objective, target, logits, step.ruled.weights) / units[1]
         weight = recipe.weight * jnp.minimum(step.progress / RAMP, 1)
@@ -192,16 +193,20 @@ def _stream(
     return lambda step: _Step(first(step), second(step), np.float32(step / recipe.steps))
 
 
-@jax.jit(static_argnames=["hidden", "variables"])
-def _start(
-    hidden: tuple[int, ...], variables: Variables, seed: int, scale: Scale, counts: Array
-) -> Any:
-    """Random parameters, whose output bias gives each label its frequency."""
-    weights = jnp.log(counts + 1.0)
-    false, bias = jnp.split(weights, [variables.num_booleans])
-    bias = bias.at[variables.columns[:-1][variables.is_boolean]].add(-false)
-    model = models.MLP(hidden, variables.num_logits, output_bias=lambda *_: bias)
-    return model.init(jax.random.key(seed), jnp.zeros((1, scale.mean.size)))
+def _prior_logits(variables: Variables, rows: Rows) -> np.ndarray:
+    """The logits that give each value its frequency among the known labels."""
+    logits = []
+    for labels, domain in zip(rows.labels.T, variables.domains, strict=True):
+        counts = np.bincount(labels[labels != NO_VALUE] - domain.low, minlength=domain.size)
+        weights = np.log(counts + 1)
+        logits.append(np.diff(weights) if domain.kind == "bool" else weights - weights.max())
+    return np.concatenate(logits, dtype=np.float32)
+
+
+@jax.jit(static_argnames=["hidden", "num_inputs"])
+def _start(hidden: tuple[int, ...], num_inputs: int, seed: int, bias: Array) -> Any:
+    model = models.MLP(hidden, len(bias), output_bias=lambda *_: bias)
+    return model.init(jax.random.key(seed), jnp.zeros((1, num_inputs)))
 
 
 @jax.jit(static_argnames=["objective", "variables"])
@@ -211,9 +216,6 @@ def _units(objective: str, variables: Variables, target: Any, labels: Array) -> 
     task = label_loss(variables, zeros, labels).mean()
     term = 1 if target is None else _objective(objective, target, zeros[:1], jnp.ones(1))
     return jnp.stack([jnp.where(task > 0, task, 1), jnp.maximum(term, 0.1)])
-
-
-_taken = jax.jit(slots.indicators, static_argnames="variables")
 
 
 @jax.jit(static_argnames=["hidden", "variables"])

@@ -12,6 +12,7 @@ from sof_jax.cli.output import plural
 from sof_jax.cli.recipe import Recipe
 from sof_jax.constraints.base import Constraint
 from sof_jax.data.dataset import Dataset, Rows
+from sof_jax.files import replacing
 from sof_jax.logic.rules import Rules
 from sof_jax.training import plots
 
@@ -149,7 +150,7 @@ def _plot_training(path: Path, compared: dict[str, tuple[Outcome, dict[str, floa
     if "objective" in first:
         losses["objective"] = first["objective"]
     with (
-        output.replacing(path) as scratch,
+        replacing(path) as scratch,
         plots.figure(scratch, columns=2 + ("validation" in first)) as (left, *middle, right),
     ):
         style = {"title": "Training loss, as a share of a guess's", "ylim": (0, None)}
@@ -175,7 +176,7 @@ def _plot_rules(path: Path, rules: Rules, history: dict[str, np.ndarray]) -> Non
     """The rules that are violated most at the end."""
     worst = np.argsort(-history["violations"][-1], kind="stable")[:_PLOTTED_RULES]
     names = {f"{rule + 1}. {output.shorten(rules.names[rule], 32)}": rule for rule in worst}
-    with output.replacing(path) as scratch, plots.figure(scratch, columns=2) as panels:
+    with replacing(path) as scratch, plots.figure(scratch, columns=2) as panels:
         for panel, key in zip(panels, ("violations", "multipliers"), strict=True):
             curves = {name: history[key][:, rule] for name, rule in names.items()}
             plots.lines(panel, history["step"], curves, xlabel="step", title=key.capitalize())
