@@ -3,11 +3,12 @@
 from collections.abc import Iterable
 
 from sof_jax.logic import dimacs, source
+from sof_jax.logic.builder import RuleBuilder
 from sof_jax.logic.grounding import ground
 from sof_jax.logic.rules import Rules
 from sof_jax.logic.variables import Variables
 
-__all__ = ["parse", "read"]
+__all__ = ["RuleBuilder", "parse", "read"]
 
 
 def parse(text: str, variables: Iterable[str] | Variables | None = None) -> Rules:

@@ -47,7 +47,7 @@ rule: [NAME ":"] iff
      | "(" iff ")"
 
 ?index: sum | range | ":" -> everything
-arguments: (iff ",")* (iff | comprehension)
+arguments: ((iff ",")* (iff | comprehension))?
 comprehension: iff "for" binders
 binders: binder ("," binder)* ["where" iff]
 binder: NAME ["in" domain]
