@@ -15,6 +15,7 @@ import numpy as np
 import optax
 from jax import Array
 from jax.tree_util import Partial
+from jax.typing import ArrayLike
 
 import sof_jax as sof
 from experiments import one_hot, reporting
@@ -51,7 +52,7 @@ class Settings(one_hot.Settings):
     objectives: Sequence[str] = reporting.flag(OBJECTIVES, "The regularisers to sweep.")
 
 
-def regularizer(objective: str, logits: Array) -> Array:
+def regularizer(objective: str, logits: ArrayLike) -> Array:
     value = getattr(sof, objective)(one_hot.constraint(), logits)
     return 1 - value if objective == "wmc" else value
 

@@ -69,7 +69,7 @@ def bucketed(buckets: Sequence[Any], size: int, seed: int = 0) -> Stream:
         epoch, place = divmod(step, steps_per_epoch)
         bucket, indices, weights = plan(epoch)[place]
         rows = [leaf.take(indices, 0) for leaf in data[bucket]]
-        return Batch(flattened[bucket][1].unflatten(rows), weights)
+        return Batch(jax.tree.unflatten(flattened[bucket][1], rows), weights)
 
     # As a pytree, the stream shows its data to the checksum that identifies a run.
     return Partial(stream, [leaves for leaves, _ in flattened])

@@ -25,7 +25,7 @@ MAX_BYTES_PER_CALL = 4 << 20
 
 def data_mesh() -> Mesh:
     """Every device of every host, or only the one that `jax.default_device` has chosen."""
-    chosen = jax.config.jax_default_device
+    chosen = jax.default_device.value
     devices = [chosen] if isinstance(chosen, jax.Device) else jax.devices(chosen)
     return Mesh(np.array(devices), ("rows",))
 

@@ -92,7 +92,8 @@ def fit(
         loss_fn if isinstance(loss_fn, Partial) else Partial(loss_fn), mesh
     )
     state = dispatch.replicate(jax.jit(init, static_argnums=1)(params, optimizer, seed), mesh)
-    best, reports, folder = None, [], None
+    reports: list[Report] = []
+    best, folder = None, None
     if checkpoint_dir is not None:
         from sof_jax.training import checkpoints  # Orbax is slow to import.
 
@@ -171,7 +172,7 @@ def _unpack(arrays: dict[str, np.ndarray], like: State) -> tuple[State, Any, lis
         for part in ("state/", "best/", "history/")
     )
     return (
-        jax.tree.structure(like).unflatten(state.values()),
-        jax.tree.structure(like.params).unflatten(best.values()) if best else None,
+        jax.tree.unflatten(jax.tree.structure(like), state.values()),
+        jax.tree.unflatten(jax.tree.structure(like.params), best.values()) if best else None,
         [dict(zip(history, row, strict=True)) for row in zip(*history.values(), strict=True)],
     )

@@ -81,7 +81,7 @@ def _checksum(tree: Any) -> str:
     total = 0
     for array in (np.asarray(leaf) for leaf in jax.tree.leaves(tree) if not callable(leaf)):
         total = zlib.crc32(f"{array.dtype.name}{array.shape}".encode(), total)
-        total = zlib.crc32(array.ravel().view(np.uint8), total)
+        total = zlib.crc32(array.ravel().view(np.uint8).data, total)
     return f"{total:08x}"
 
 
