@@ -1,8 +1,8 @@
 """Soft logic: the t-norms, and rules' violations under them."""
 
 import functools
-import operator
 from collections.abc import Sequence
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -17,6 +17,7 @@ from sof_jax.logic.templates import Step
 from sof_jax.logic.variables import Variables, unknown_name
 
 LOGICS = ("product", "lukasiewicz", "godel")
+_FEW = 4
 
 
 def check_logic(logic: str) -> None:
@@ -26,7 +27,9 @@ def check_logic(logic: str) -> None:
 
 def conjoin(logic: str, *truths: Array) -> Array:
     """The t-norm of truths of one shape. As a violation, it has no gradient where it is zero."""
-    return _conjoin(logic, jnp.stack(truths))
+    if logic == "lukasiewicz":
+        return _positive_part(1 - functools.reduce(jnp.add, [1 - each for each in truths]))
+    return functools.reduce(jnp.minimum if logic == "godel" else jnp.multiply, truths)
 
 
 @functools.partial(jax.jit, static_argnums=(0, 2))
@@ -81,33 +84,27 @@ def _take(table: Array, index: np.ndarray) -> Array:
     return table.at[index].get(mode="promise_in_bounds", wrap_negative_indices=False)
 
 
-def _gather(table: Array, step: Step) -> Array:
-    if len(step.operands) == 1:
-        return _take(table, step.operands[0])[None]
+def _gather(table: Array, step: Step) -> Any:
+    """The operands, `[arity, rows, ...]`. A few are faster gathered one by one, into a list."""
+    if step.operation in ("and", "copy") and len(step.operands) <= _FEW:
+        return [_take(table, column) for column in step.operands]
     return _take(table, step.operands)
 
 
-def _conjoin(logic: str, x: Array) -> Array:
-    if logic == "product":
-        return _product(x)
-    return x.min(0) if logic == "godel" else _positive_part(1 - (1 - x).sum(0))
+def _conjoin_rows(logic: str, x: Any) -> Array:
+    while len(x) > _FEW:
+        half = len(x) // 2
+        x = jnp.concatenate([conjoin(logic, x[:half], x[half : 2 * half]), x[2 * half :]])
+    return conjoin(logic, *x)
 
 
-def _disjoin(logic: str, x: Array) -> Array:
+def _disjoin_rows(logic: str, x: Array) -> Array:
     if logic == "product":
-        return 1 - _product(1 - x)
+        return 1 - _conjoin_rows(logic, 1 - x)
     if logic == "godel":
         return x.max(0)
     total = x.sum(0)
     return jnp.where(total > 1, 1, total)  # At exactly 1, descent still lowers the violation.
-
-
-def _product(x: Array) -> Array:
-    """`prod(0)`, whose own derivative fails under an explicit mesh."""
-    while len(x) > 4:
-        half = len(x) // 2
-        x = jnp.concatenate([x[:half] * x[half : 2 * half], x[2 * half :]])
-    return functools.reduce(operator.mul, x)
 
 
 def _positive_part(x: Array) -> Array:
@@ -119,12 +116,14 @@ def _at_most_one(probability: Array) -> Array:
     return probability - jax.lax.stop_gradient(_positive_part(probability - 1))
 
 
-def _apply_truth(logic: str, step: Step, x: Array) -> Array:
+def _apply_truth(logic: str, step: Step, x: Any) -> Array:
     match step.operation:
+        case "copy":
+            return x[0]
         case "and":
-            return _conjoin(logic, x)
+            return _conjoin_rows(logic, x)
         case "or":
-            return _disjoin(logic, x)
+            return _disjoin_rows(logic, x)
         case "mass":
             return _at_most_one(x.sum(0))
         case "dot":
@@ -150,13 +149,15 @@ def _tally(x: Array, tallies: Sequence[Tally]) -> Array:
     return (chances * wanted.reshape(*wanted.shape, *[1] * (x.ndim - 2))).sum(0)
 
 
-def _apply_hinge(logic: str, step: Step, x: Array) -> Array:
+def _apply_hinge(logic: str, step: Step, x: Any) -> Array:
     """A row is the margin by which its formula holds, or 0: for a negated rule, the violation."""
     match step.operation:
+        case "copy":
+            return x[0]
         case "number":
             return constant_rows(jnp, step.parameters, x.dtype, x[0])
         case "times":
-            return _product(x)
+            return _conjoin_rows("product", x)
         case "<" | "<=":
             return _positive_part(x[1] - x[0])
         case "!=":
@@ -164,7 +165,7 @@ def _apply_hinge(logic: str, step: Step, x: Array) -> Array:
         case "==":
             return jnp.where(jnp.isnan(x).any(0), jnp.nan, (x[0] == x[1]).astype(x.dtype))
         case "and":
-            return x.min(0)
+            return _conjoin_rows("godel", x)
         case "or" if logic == "godel":
             return x.max(0)
         case "at_least":

@@ -107,36 +107,35 @@ class Planner(abc.ABC):
 
     def combine(self, operation: str, operands: Sequence[int]) -> int:
         """`node` for an operation that leaves a lone operand as it is."""
-        neutral = ONE if operation in _PADDING else ZERO
-        absorbing = {"and": ZERO, "or": ONE}.get(operation)
-        if absorbing is not None and absorbing in operands:
-            return absorbing
-        operands = [row for row in operands if row != neutral] or [neutral]
+        neutral, other = (ONE, ZERO) if operation in _PADDING else (ZERO, ONE)
+        if other in operands and operation in ("and", "or"):
+            return other
+        if neutral in operands or not operands:
+            operands = [row for row in operands if row != neutral] or [neutral]
         return self.node(operation, operands) if len(operands) > 1 else operands[0]
 
     def truth(self, formula: Formula, holds: bool) -> int:
         """The row of the formula's truth, or of its negation's."""
         while type(formula) is Not:
             formula, holds = formula.operand, not holds
-        match formula:
-            case Is():
-                return self.membership(formula, holds)
-            case And() | Or():
-                conjunctive = isinstance(formula, And) == holds
-                rows = [self.truth(*each) for each in _flatten(formula, holds, conjunctive)]
-                return self.combine("and" if conjunctive else "or", rows)
-            case Constant(value):
-                return ONE if value == holds else ZERO
-        key = id(formula), holds  # Both signs of an `Iff` need both signs of its sides.
+        if isinstance(formula, (And, Or)):
+            conjunctive = isinstance(formula, And) == holds
+            rows = [self.truth(*each) for each in _flatten(formula, holds, conjunctive)]
+            return self.combine("and" if conjunctive else "or", rows)
+        key = id(formula), holds  # Atoms recur, and each `Iff` needs both signs of its sides.
         if key not in self._shared:
-            self._shared[key] = formula, self._compound(formula, holds)
+            self._shared[key] = formula, self._unshared(formula, holds)
         return self._shared[key][1]
 
     def violation(self, instance: Formula) -> int:
         return self.truth(instance, False)
 
-    def _compound(self, formula: Formula, holds: bool) -> int:
+    def _unshared(self, formula: Formula, holds: bool) -> int:
         match formula:
+            case Constant(value):
+                return ONE if value == holds else ZERO
+            case Is():
+                return self.membership(formula, holds)
             case Iff(left, right):
                 return self.truth(And((Or((Not(left), right)), Or((left, Not(right))))), holds)
             case Count(operands, low, high):
