@@ -1,24 +1,74 @@
-"""Train neural networks under logical constraints."""
+"""Train neural networks under logical constraints.
 
-import importlib
-from typing import Any
+Example:
+    >>> import jax.numpy as jnp
+    >>> c = compile("bool person, artist \\n artist -> person")
+    >>> logits = jnp.array([-1.0, 2.0])  # An artist, but no person.
+    >>> print(f"{wmc(c, logits):.2f}", condition(logits, c).mode())
+    0.36 [1 1]
+"""
 
-_MODULES = (
-    "logic.variables logic.rules logic.api constraints.compile constraints.stack "
-    "constraints.storage conditioning distributions objectives lagrangian soft_logic compilers.maxsat "
-    "constraints.sequences densities"
-).split()
+from sof_jax.compilers.maxsat import decode
+from sof_jax.conditioning import condition, uniform
+from sof_jax.constraints.base import Constraint
+from sof_jax.constraints.compile import compile, read_circuit
+from sof_jax.constraints.region import Region
+from sof_jax.constraints.sequences import Tagging, bio, bioul, transitions
+from sof_jax.constraints.stack import stack
+from sof_jax.constraints.storage import load
+from sof_jax.densities import Normal
+from sof_jax.distributions import Distribution, Independent, Joint, Mixture, Weighted, pool
+from sof_jax.lagrangian import multipliers, penalty, primal_dual
+from sof_jax.logic.api import RuleBuilder, parse, read
+from sof_jax.logic.rules import Rules
+from sof_jax.logic.variables import NO_VALUE, Variables
+from sof_jax.objectives import (
+    bhattacharyya,
+    fisher_rao,
+    kl,
+    l2,
+    semantic_loss,
+    total_variation,
+    wmc,
+)
+from sof_jax.soft_logic import violations
 
-
-def __getattr__(name: str) -> Any:
-    errors = []
-    for module in _MODULES if not name.startswith("_") else ():
-        try:
-            found = vars(importlib.import_module(f"sof_jax.{module}"))
-        except Exception as error:
-            errors.append(f"{module}: {error!r}")
-            continue
-        if name in found and not isinstance(found[name], type(importlib)):
-            globals()[name] = found[name]
-            return found[name]
-    raise AttributeError(f"sof_jax has no {name!r}; failed imports: {errors}")
+__all__ = [
+    "NO_VALUE",
+    "Constraint",
+    "Distribution",
+    "Independent",
+    "Joint",
+    "Mixture",
+    "Normal",
+    "Region",
+    "RuleBuilder",
+    "Rules",
+    "Tagging",
+    "Variables",
+    "Weighted",
+    "bhattacharyya",
+    "bio",
+    "bioul",
+    "compile",
+    "condition",
+    "decode",
+    "fisher_rao",
+    "kl",
+    "l2",
+    "load",
+    "multipliers",
+    "parse",
+    "penalty",
+    "pool",
+    "primal_dual",
+    "read",
+    "read_circuit",
+    "semantic_loss",
+    "stack",
+    "total_variation",
+    "transitions",
+    "uniform",
+    "violations",
+    "wmc",
+]

@@ -1,6 +1,7 @@
 """Settings for all tests, and the fixtures that find outside data."""
 
 import os
+from importlib.metadata import version
 from pathlib import Path
 
 import hypothesis
@@ -12,6 +13,8 @@ os.environ["XLA_FLAGS"] = " ".join(
         os.environ.get("XLA_FLAGS", ""),
         "--xla_force_host_platform_device_count=8",
         "--xla_backend_optimization_level=0",
+        # Later releases abort on this flag.
+        "--xla_cpu_use_fusion_emitters=false" * version("jaxlib").startswith("0.10."),
     ]
 )
 

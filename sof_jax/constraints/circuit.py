@@ -17,6 +17,7 @@ from sof_jax.compilers.nnf import Nnf
 from sof_jax.constraints import kernel
 from sof_jax.constraints import weights as slots
 from sof_jax.constraints.base import MAX_LISTED_MODELS, Constraint, Listing, or_no_value
+from sof_jax.constraints.tracing import select_examples
 from sof_jax.logic.variables import Variables
 
 _MIN_LISTED_ROWS = 16
@@ -70,7 +71,7 @@ class Circuit(Constraint):
     def __getitem__(self, indices: Any) -> Circuit:
         if not self.batch_shape:
             raise TypeError("Only a stack of constraints can be indexed; see `sof.stack`.")
-        return _select(self, indices)
+        return select_examples(self, indices)
 
     def __repr__(self) -> str:
         batch = f", batch_shape={self.batch_shape}" if self.batch_shape else ""
@@ -153,17 +154,3 @@ def _pad_rows(array: Any, rows: int) -> np.ndarray:
 def _to_device(tree: Any) -> Any:
     with jax.ensure_compile_time_eval():  # Stays concrete when compiled inside a trace.
         return jax.device_put(tree)
-
-
-def _select(stacked: Circuit, indices: Any) -> Circuit:
-    """Array indices may be sharded, and the selection is then sharded as they are."""
-    if not isinstance(indices, jax.Array | np.ndarray | list):
-        return jax.tree.map(lambda leaf: leaf[indices], stacked)
-    return _gather(stacked, jnp.asarray(indices))
-
-
-@jax.jit
-def _gather(stacked: Circuit, indices: Array) -> Circuit:
-    sharding = jax.typeof(indices).sharding
-    out_sharding = sharding if sharding.mesh.explicit_axes else None
-    return jax.tree.map(lambda leaf: leaf.at[indices].get(out_sharding=out_sharding), stacked)

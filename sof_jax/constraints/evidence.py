@@ -47,7 +47,8 @@ class Evidence(Constraint):
     def unclamped(self) -> tuple[Constraint, Array | None]:
         if not self._is_clamp:
             return self, None
-        return self.base, jnp.where(self.allowed, 0.0, -jnp.inf)
+        root, mask = self.base.unclamped()
+        return root, self._lift(0.0 if mask is None else mask)
 
     def log_mass(self, log_probs: Array) -> Array:
         return self.log_partition(log_probs)
@@ -95,7 +96,7 @@ def clamp(constraint: Constraint, assignments: ArrayLike, known: ArrayLike) -> E
     variables = constraint.variables
     assignments, known = jnp.asarray(assignments), jnp.asarray(known, bool)
     variables.check_width(assignments.shape, len(variables), "values")
-    return _restrict(constraint, variables, _allowed(variables, assignments, known))
+    return Evidence(variables, constraint, _allowed(variables, assignments, known))
 
 
 def given(constraint: Constraint, observed: Mapping[str, ArrayLike]) -> Evidence:
@@ -120,7 +121,7 @@ def given(constraint: Constraint, observed: Mapping[str, ArrayLike]) -> Evidence
     sources[order] = np.arange(len(order))
     assignments = slots.take(jnp.concatenate(columns, axis=-1), sources)
     allowed = _allowed(variables, assignments, np.isin(np.arange(len(variables)), order))
-    return _restrict(constraint, _without(variables, tuple(order.tolist())), allowed)
+    return Evidence(_without(variables, tuple(order.tolist())), constraint, allowed)
 
 
 def _columns(name: str, values: Any, shape: tuple[int, ...]) -> Array:
@@ -140,15 +141,6 @@ def _columns(name: str, values: Any, shape: tuple[int, ...]) -> Array:
 def _allowed(variables: Variables, assignments: Array, known: ArrayLike) -> Array:
     assignments, known = jnp.broadcast_arrays(assignments, known)
     return slots.indicators(variables, assignments) | ~slots.spread(variables, known)
-
-
-def _restrict(constraint: Constraint, variables: Variables, allowed: Array) -> Evidence:
-    """Evidence on a constraint. Evidence on evidence merges, so that one pass serves both."""
-    if not isinstance(constraint, Evidence):
-        return Evidence(variables, constraint, allowed)
-    return Evidence(
-        variables, constraint.base, constraint._lift(jnp.where(allowed, 0.0, -jnp.inf)) == 0
-    )
 
 
 _without = functools.lru_cache(maxsize=128)(Variables.without)
