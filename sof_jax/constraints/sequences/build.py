@@ -10,6 +10,7 @@ import numpy as np
 from jax.typing import ArrayLike
 
 from sof_jax.constraints.base import MAX_LISTED_MODELS, Constraint
+from sof_jax.constraints.compile import compile
 from sof_jax.constraints.sequences.chain import Chain, ways_by_tag
 from sof_jax.constraints.sequences.tagging import Tagging, continuations, roles_of
 from sof_jax.logic.rules import Rules
@@ -150,8 +151,6 @@ def _check_roles(tagging: Tagging | None, exempt: tuple[str, ...]) -> None:
 @functools.lru_cache(maxsize=16)
 def _compile(rules: Rules | str) -> tuple[Constraint, np.ndarray]:
     """The rules of one position, and how many of their models have each tag."""
-    from sof_jax.constraints.compile import compile
-
     with jax.core.eval_context():  # The cache must hold arrays, even when called inside `jit`.
         within = compile(rules)
     if not isinstance(within, Constraint):

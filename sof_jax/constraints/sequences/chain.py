@@ -63,6 +63,7 @@ class Chain(Constraint):
         shape = (*self.lengths.shape, self.length, len(self.position))
         return layout.join(self.position, "values", self._unpadded(jnp.ones(shape, bool), False))
 
+    @jax.jit
     def flat_logits(self, logits: ArrayLike) -> Array:
         """Logits `[..., length, width]` or flat, as flat logits that are 0 on padding."""
         return layout.join(self.position, "logits", self._position_logits(logits))
@@ -72,21 +73,22 @@ class Chain(Constraint):
         return layout.split(self.position, "logits", flat)
 
     @jax.jit
+    def log_partition(self, weights: Array) -> Array:
+        """The recursion needs no normalised weights, so an impossible tag's marginal is just 0."""
+        totals = self._tag_totals(self._position_weights(weights))
+        return forward(LOG, self._lattice(totals), totals)[0]
+
     def log_mass(self, log_probs: Array) -> Array:
-        tags = self._tag_masses(self._position_weights(log_probs))
-        return forward(LOG, self._lattice(tags), tags)[0]
+        return self.log_partition(log_probs)
 
     @jax.jit
     def best_model(self, weights: Array) -> Array:
-        weights = self._position_weights(weights)
-        scores = weights
+        scores = weights = self._position_weights(weights)
         if self.within is not None:
             cases = self._for_each_tag(weights)
             best = self.within.best_model(cases)
-            rest = jnp.where(
-                best[..., 0] == NO_VALUE, -jnp.inf, slots.score(self.position, cases, best)
-            )
-            scores = weights[..., self._tag_slots] + rest
+            scores = weights[..., self._tag_slots] + slots.score(self.position, cases, best)
+            scores = jnp.where(best[..., 0] == NO_VALUE, -jnp.inf, scores)
         lattice = self._lattice(scores)
         total, trace = forward(MAX, lattice, scores)
         tags = walk_back(lattice, trace)[..., None]
@@ -97,24 +99,19 @@ class Chain(Constraint):
     @jax.jit
     def sample_model(self, key: Array, weights: Array) -> Array:
         tag_key, rest_key = jax.random.split(key)
-        log_probs, totals = slots.normalize(self.position, self._position_weights(weights))
-        masses = self._tag_masses(log_probs) + jnp.where(totals == -jnp.inf, totals, 0).sum(
-            -1, keepdims=True
-        )
-        lattice = self._lattice(masses)
-        total, trace = forward(LOG, lattice, masses)
-        tags = walk_back(lattice, trace, tag_key)[..., None]
-        if self.within is None:
-            return self._assignments(total, tags)
-        return self._assignments(
-            total, self.within.sample_model(rest_key, self._with_tag(log_probs, tags))
-        )
+        weights = self._position_weights(weights)
+        totals = self._tag_totals(weights)
+        lattice = self._lattice(totals)
+        total, trace = forward(LOG, lattice, totals)
+        values = walk_back(lattice, trace, tag_key)[..., None]
+        if self.within is not None:
+            values = self.within.sample_model(rest_key, self._with_tag(weights, values))
+        return self._assignments(total, values)
 
     def count_models(self, allowed: np.ndarray) -> np.ndarray:
         allowed = layout.split(self.position, "slots", np.asarray(allowed))
         ways = allowed.astype(int) if self.within is None else ways_by_tag(self.within, allowed)
-        lengths = np.asarray(self.length if self.lengths is None else self.lengths)
-        tables = jax.device_get((self.allowed, self.first, self.last, lengths, self.spans))
+        tables = jax.device_get((self.allowed, self.first, self.last, self._lengths, self.spans))
         return count_paths(Lattice(*tables, self._roles), ways)
 
     def listing(self) -> Listing | None:
@@ -179,20 +176,20 @@ class Chain(Constraint):
 
     @property
     def _roles(self) -> Roles | None:
-        return (
-            None if self.spans is None else roles_of(self.position.domains[0].labels, self.exempt)
-        )
+        tags = self.position.domains[0].labels
+        return None if self.spans is None else roles_of(tags, self.exempt)
+
+    @property
+    def _lengths(self) -> Any:
+        return np.array(self.length, np.int32) if self.lengths is None else self.lengths
 
     @property
     def _tag_slots(self) -> slice:
         return slice(self.position.num_booleans, self.position.num_booleans + len(self.first))
 
     def _lattice(self, tag_weights: Array) -> Lattice:
-        batch_shape = tag_weights.shape[:-2]
-        lengths = jnp.broadcast_to(
-            self.length if self.lengths is None else self.lengths, batch_shape
-        )
-        shape = (*batch_shape, self.length, self.length)
+        shape = (*tag_weights.shape[:-1], self.length)
+        lengths = jnp.broadcast_to(self._lengths, shape[:-2])
         spans = None if self.spans is None else jnp.broadcast_to(self.spans, shape)
         return Lattice(self.allowed, self.first, self.last, lengths, spans, self._roles)
 
@@ -212,8 +209,7 @@ class Chain(Constraint):
         if self.lengths is None:
             return x
         positions = jnp.arange(self.length)[(None,) * self.lengths.ndim]
-        present = (positions < self.lengths[..., None])[..., None]
-        return jnp.where(*jnp.broadcast_arrays(present, x), fill)
+        return jnp.where((positions < self.lengths[..., None])[..., None], x, fill)
 
     def _position_logits(self, logits: ArrayLike) -> Array:
         logits, width = slots.as_float(logits), self.position.num_logits
@@ -231,19 +227,18 @@ class Chain(Constraint):
 
     def _with_tag(self, weights: Array, tags: Array) -> Array:
         """A position's weights `[..., slots]`, with the tag certain to be `tags` `[..., 1]`."""
-        indices = self.position.slot_indices
-        is_tag, indices, tags = jnp.broadcast_arrays(self.position.slot_owners == 0, indices, tags)
-        certain = jnp.where(indices == tags, 0, -jnp.inf)
-        return jnp.where(*jnp.broadcast_arrays(is_tag, certain, weights))
+        is_chosen = tags == self.position.slot_indices[(None,) * (tags.ndim - 1)]
+        return jnp.where(self.position.slot_owners == 0, jnp.where(is_chosen, 0, -jnp.inf), weights)
 
     def _for_each_tag(self, weights: Array) -> Array:
         return self._with_tag(weights[..., None, :], jnp.arange(len(self.first))[:, None])
 
-    def _tag_masses(self, log_probs: Array) -> Array:
-        """`[..., length, k]`: the log-probability of each tag together with the rules."""
+    def _tag_totals(self, weights: Array) -> Array:
+        """`[..., length, k]`: the total weight of a position's models that have each tag."""
         if self.within is None:
-            return log_probs
-        return log_probs[..., self._tag_slots] + self.within.log_mass(self._for_each_tag(log_probs))
+            return weights
+        rest = self.within.log_partition(self._for_each_tag(weights))
+        return weights[..., self._tag_slots] + rest
 
     def _assignments(self, total: Array, values: Array) -> Array:
         values = jnp.where((total > -jnp.inf)[..., None, None], values, NO_VALUE)
@@ -253,9 +248,8 @@ class Chain(Constraint):
 def ways_by_tag(within: Constraint, allowed: np.ndarray) -> np.ndarray:
     """How many of a position's models have each tag and take only `allowed` `[..., slots]`."""
     position = within.variables
-    cases = (position.slot_owners != 0) | (
-        position.slot_indices == np.arange(position.sizes[0])[:, None]
-    )
+    tags = np.arange(position.sizes[0])[:, None]
+    cases = (position.slot_owners != 0) | (position.slot_indices == tags)
     rows, row_of = np.unique(allowed.reshape(-1, position.num_slots), axis=0, return_inverse=True)
     return within.count_models(rows[:, None] & cases)[row_of.reshape(allowed.shape[:-1])]
 

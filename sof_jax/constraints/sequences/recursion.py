@@ -17,6 +17,11 @@ from sof_jax.constraints.sequences.semirings import Semiring
 from sof_jax.constraints.sequences.tagging import Roles
 from sof_jax.constraints.weights import take
 
+# In a gradient, all but a step's matrix product is quicker to compute again than to fetch.
+_recomputed = functools.partial(
+    jax.checkpoint, prevent_cse=False, policy=jax.checkpoint_policies.dots_saveable
+)
+
 
 class Lattice(NamedTuple):
     """A batch of chains over tags alone. The arrays that have batch axes share them."""
@@ -39,35 +44,35 @@ class Trace(NamedTuple):
 
 def forward(semiring: Semiring, lattice: Lattice, weights: Array) -> tuple[Array, Trace]:
     """The sum over paths of their `weights` `[..., length, k]`, with no NaN on padding."""
-    roles = lattice.roles
+    roles, allowed = lattice.roles, lattice.allowed.astype(weights.dtype)
     positions = jnp.arange(weights.shape[-2])
 
+    @_recomputed
     def step(carry: Any, inputs: Any) -> Any:
         (entering, running, final, total), (position, own, may_end) = carry, inputs
         closed = opened = entering + own
         if roles:
             ended = semiring.sum(_mask(running, may_end[..., None], roles.exempt), 0)
             alone = _mask(opened, may_end[position][..., None], roles.is_free)
-            closed = _select(roles.continues, take(ended, roles.of_tag) + own, alone)
+            closed = jnp.where(roles.continues, take(ended, roles.of_tag) + own, alone)
         top = jax.lax.stop_gradient(closed).max(-1, keepdims=True)
         top = jnp.where(top == -jnp.inf, 0, top)
         closed, begun, inside = closed - top, None, None
         if roles:
             begun = by_role(opened, roles.begin, -jnp.inf) - top
             inside = by_role(own, roles.inside, -jnp.inf) - top
-            running = _select(
-                _column(positions == position, running), begun, running + inside[None]
-            )
+            here = _column(positions == position, running)
+            running = jnp.where(here, begun, running + inside[None])
         present = position < lattice.lengths
         final = jnp.where(present[..., None], closed, final)
         total += jnp.where(present, top[..., 0], 0)
-        carry = semiring.move(closed, lattice.allowed), running, final, total
+        carry = semiring.move(closed, allowed), running, final, total
         return carry, Trace(closed, begun, inside)
 
     zeros, running, may_end = _zeros(lattice, weights), None, None
     if roles:
         may_end = _ends_first(lattice.spans)
-        running = by_role(zeros, roles.begin, 0)[None] + _column(positions, zeros[None]) - jnp.inf
+        running = jnp.repeat(by_role(zeros, roles.begin, 0)[None] - jnp.inf, len(positions), 0)
     start = _mask(zeros, lattice.first), running, zeros, zeros[..., 0]
     inputs = positions, jnp.moveaxis(weights, -2, 0), may_end
     (_, _, final, total), trace = jax.lax.scan(step, start, inputs)
@@ -91,7 +96,7 @@ def walk_back(lattice: Lattice, trace: Trace, key: Array | None = None) -> Array
             return jax.random.categorical(own_key, scores, axis).astype(jnp.int32)
 
         is_last = position + 1 >= lattice.lengths
-        legal = _select(is_last[..., None], lattice.last, _look_up(lattice.allowed.T, following))
+        legal = jnp.where(is_last[..., None], lattice.last, _look_up(lattice.allowed.T, following))
         tag = pick(_mask(closed, legal), -1, 0)
         if roles:
             in_span = ~is_last & _look_up(roles.continues, following)
@@ -108,7 +113,7 @@ def walk_back(lattice: Lattice, trace: Trace, key: Array | None = None) -> Array
         begun, inside = (
             jnp.take_along_axis(each, role[None, ..., None], -1)[..., 0] for each in trace[1:]
         )
-        between = _select(_column(positions + 1 < end, inside), jnp.roll(inside, -1, 0), 0)
+        between = jnp.where(_column(positions + 1 < end, inside), jnp.roll(inside, -1, 0), 0)
         scores = begun + jax.lax.cumsum(between, reverse=True)
         scores = _mask(scores, may_end, _look_up(roles.exempt, role))
         return _mask(scores, _column(positions < end, scores))
@@ -120,15 +125,13 @@ def walk_back(lattice: Lattice, trace: Trace, key: Array | None = None) -> Array
 
 def by_role(x: Array, tags: np.ndarray, missing: float) -> Array:
     """`x[..., tags]`, with `missing` for a tag of -1."""
-    return _select(tags >= 0, take(x, np.maximum(tags, 0)), missing)
+    return jnp.where(tags >= 0, take(x, np.maximum(tags, 0)), missing)
 
 
 def _zeros(lattice: Lattice, weights: Array) -> Array:
     """`[..., k]`, sharded as all the inputs together are: a scan's carry must keep its type."""
-    example = (
-        lattice.lengths if lattice.spans is None else lattice.lengths + lattice.spans[..., 0, 0]
-    )
-    return jnp.zeros_like(jnp.where(example[..., None] > 0, weights[..., 0, :], 0))
+    spans = 0 if lattice.spans is None else lattice.spans[..., 0, :1]
+    return jnp.zeros_like(jnp.where(lattice.lengths[..., None] > spans, weights[..., 0, :], 0))
 
 
 def _ends_first(spans: Array) -> Array:
@@ -145,11 +148,6 @@ def _look_up(table: Any, index: Array) -> Array:
     return jnp.asarray(table).at[index].get(out_sharding=sharding if any(sharding.spec) else None)
 
 
-def _select(mask: Any, x: Any, y: Any) -> Array:
-    """`where`, for arguments of any ranks."""
-    return jnp.where(*jnp.broadcast_arrays(mask, x, y))
-
-
 def _mask(x: Array, *masks: Any) -> Array:
     """`x` where any of the masks is true, and -inf elsewhere."""
-    return _select(functools.reduce(jnp.logical_or, jnp.broadcast_arrays(*masks)), x, -jnp.inf)
+    return jnp.where(functools.reduce(jnp.logical_or, jnp.broadcast_arrays(*masks)), x, -jnp.inf)

@@ -85,7 +85,7 @@ def _whole_spans(logic: str, spans: Array, start: Array, inside: Array, end: Arr
         position, may_end, *marks = inputs
         start, inside, end = (jnp.broadcast_to(each[..., None, :], running.shape) for each in marks)
         broken = jnp.where(may_end[..., None], 0, conjoin(logic, running, end)).sum(-2)
-        here = jnp.broadcast_to((positions == position)[:, None], running.shape)
+        here = (positions == position)[:, None]
         return jnp.where(here, start, conjoin(logic, running, inside)), broken
 
     marks = (jnp.moveaxis(each, -2, 0) for each in (start, inside, end))

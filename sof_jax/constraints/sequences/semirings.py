@@ -7,6 +7,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
+from sof_jax.constraints.tracing import anywhere
 from sof_jax.constraints.weights import logsumexp
 
 _FLOOR = 1e-36  # Stands for the terms that underflow, so that only an impossible sum is zero.
@@ -24,15 +25,17 @@ def _log_move(x: Array, allowed: Array) -> Array:
     Such a sum cannot be dropped, since a trailing path may win later.
     """
     terms = jnp.where(x == -jnp.inf, 0, jnp.maximum(jnp.exp(x), _FLOOR))
-    sums = jnp.matmul(terms, allowed.astype(x.dtype), precision="highest")
+    sums = jnp.matmul(terms, allowed, precision="highest")
     small = sums < _TRUSTED
     quick = jnp.where(small, -jnp.inf, _log(jnp.where(small, 1, sums)))
-    return _redo(_any(small & (sums > 0)), quick, x, allowed)
+    return jax.lax.cond(
+        anywhere(small & (sums > 0)), lambda: _careful_move(x, allowed), lambda: quick
+    )
 
 
-@jax.checkpoint  # Or the gradient would keep `k * k` terms for every step, needed or not.
-def _redo(needed: Array, quick: Array, x: Array, allowed: Array) -> Array:
-    return jax.lax.cond(needed, lambda: logsumexp(_terms(x, allowed), -2), lambda: quick)
+@jax.checkpoint  # Or the gradient would fill `k * k` terms in every step, needed or not.
+def _careful_move(x: Array, allowed: Array) -> Array:
+    return logsumexp(_terms(x, allowed), -2)
 
 
 @jax.custom_jvp
@@ -44,17 +47,8 @@ def _log(x: Array) -> Array:
 _log.defjvps(lambda tangent, result, _: tangent * jnp.exp(-result))
 
 
-@jax.custom_batching.custom_vmap
-def _any(mask: Array) -> Array:
-    """Also over `vmap`'s axes, as a `cond` on a mapped predicate would run both its branches."""
-    return mask.any()
-
-
-_any.def_vmap(lambda size, mapped, mask: (_any(mask), False))
-
-
 def _terms(x: Array, allowed: Array) -> Array:
-    return jnp.where(*jnp.broadcast_arrays(allowed, x[..., None]), -jnp.inf)
+    return jnp.where(allowed > 0, x[..., None], -jnp.inf)
 
 
 LOG = Semiring(logsumexp, _log_move)
