@@ -194,7 +194,7 @@ def _evaluate_discrete(
     num_samples: int | None,
     same_rules: bool,
 ) -> Array:
-    p, q = arguments.as_pair(target, f)
+    p, q = (each.normalized() for each in arguments.as_pair(target, f))
     route = discrete.Route(same_rules, key, num_samples)
     norm = functools.partial(discrete.log_squared_norm, route=route)
     pair = _Pair(

@@ -125,6 +125,10 @@ class Distribution(abc.ABC):
         """Gives `[..., num_logits]` the layout that the logits came in."""
         return flat
 
+    def normalized(self) -> Self:
+        """The same, holding any normaliser that takes a pass: XLA would repeat it for each use."""
+        return self
+
     def with_component_axis(self) -> Self:
         """The same with a last batch axis of size one, to meet a mixture's components."""
         return self.rolled(len(self.batch_shape) + 1)
@@ -179,11 +183,11 @@ def as_variables(variables: Any) -> Variables:
 
 def as_weights(weights: ArrayLike) -> Array:
     """Checks relative weights, if their values are known."""
-    if not isinstance(weights, jax.core.Tracer):
-        with jax.ensure_compile_time_eval():
-            if (jnp.asarray(weights) < 0).any():
-                raise ValueError("Weights must not be negative: pass probabilities, not logits.")
-    return slots.as_float(weights)
+    with jax.ensure_compile_time_eval():
+        weights = slots.as_float(weights)
+        if not isinstance(weights, jax.core.Tracer) and (weights < 0).any():
+            raise ValueError("Weights must not be negative: pass probabilities, not logits.")
+    return weights
 
 
 def broadcast_batches(first: tuple[int, ...], second: tuple[int, ...]) -> tuple[int, ...]:

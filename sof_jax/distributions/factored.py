@@ -25,16 +25,17 @@ class Factored(Distribution):
     With no logits, it is uniform on the models.
     """
 
-    children = ("support", "logits")
+    children = ("support", "logits", "held_normalizer")
     static = ("by_position",)
 
     def __init__(self, support: Constraint, logits: ArrayLike | None = None) -> None:
         self.support = support
-        self.logits = None
+        self.logits: Array | None = None
+        self.held_normalizer: Array | None = None
         self.by_position = False
         if logits is not None:
             logits = jnp.asarray(logits)
-            self.logits = flat = support.flat_logits(logits)
+            self.logits = flat = jnp.asarray(support.flat_logits(logits))
             self.by_position = flat.shape[-1:] != logits.shape[-1:]
             self.variables.check_width(flat.shape, self.variables.num_logits, "logits")
             broadcast_batches(support.batch_shape, flat.shape[:-1])
@@ -69,13 +70,18 @@ class Factored(Distribution):
 
     def log_normalizer(self) -> Array:
         """`A(w)`."""
+        if self.held_normalizer is not None:
+            return self.held_normalizer
         if self.logits is None:
             return self.support.uniform_moments()[0]
         return self.log_mass(self.support)
 
+    def normalized(self) -> Self:
+        return self.replace(held_normalizer=self.log_normalizer())
+
     def log_mass(self, constraint: Constraint) -> Array:
         """The log-probability of the models under the logits, before conditioning."""
-        if self.present is None:
+        if self.present is None and self.logits is not None:
             return constraint.log_wmc(self.logits)
         return constraint.log_mass(self.weights)
 
@@ -153,7 +159,9 @@ class Factored(Distribution):
 
     def rolled(self, rank: int, kept: int = 0) -> Self:
         logits = None if self.logits is None else roll(self.logits, rank, kept + 1)
-        return self.replace(support=rolled(self.support, rank, kept), logits=logits)
+        held = None if self.held_normalizer is None else roll(self.held_normalizer, rank, kept)
+        support = rolled(self.support, rank, kept)
+        return self.replace(support=support, logits=logits, held_normalizer=held)
 
     def restricted(self, present: Array) -> Distribution:
         return self if self.present is not None else Table.of(self).restricted(present)
@@ -183,6 +191,9 @@ class Independent(Factored):
 
     def log_normalizer(self) -> Array:
         return jnp.zeros(())
+
+    def normalized(self) -> Self:
+        return self
 
     def moments(self) -> tuple[Array, Array]:
         marginals = jnp.exp(self.weights)

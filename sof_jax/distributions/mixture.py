@@ -45,9 +45,12 @@ class Mixture(Distribution):
             )
         broadcast_batches(self.logits.shape[:-1], batch_shape[:-1])
 
+    def __repr__(self) -> str:
+        return f"Mixture(of {self.components!r})"
+
     @property
     def variables(self) -> Variables:
-        return self.components.variables
+        return self._discrete.variables
 
     @property
     def batch_shape(self) -> tuple[int, ...]:
@@ -63,8 +66,17 @@ class Mixture(Distribution):
         return log_softmax(jnp.where(impossible, -jnp.inf, logits))
 
     @property
+    def _discrete(self) -> Distribution:
+        if not isinstance(self.components, Distribution):
+            raise ValueError(
+                "This needs discrete variables. A mixture of densities has `log_prob` and `sample`, "
+                "and goes with a region."
+            )
+        return self.components
+
+    @property
     def constraint(self) -> Constraint | None:
-        shared = self.components.constraint
+        shared = self._discrete.constraint
         if shared is None or not shared.batch_shape:
             return shared
         return shared.inner if isinstance(shared, Rolled) and shared.only_adds_last_axis else None
@@ -97,13 +109,13 @@ class Mixture(Distribution):
         return select(components.sample(drawing, missing))[..., 0, :]
 
     def slot_marginals(self) -> Array:
-        return (jnp.exp(self.log_weights)[..., None] * self.components.slot_marginals()).sum(-2)
+        return (jnp.exp(self.log_weights)[..., None] * self._discrete.slot_marginals()).sum(-2)
 
     def is_impossible(self) -> Array:
         return (self.log_weights == -jnp.inf).all(-1)
 
     def rows(self) -> Rows | None:
-        rows = self.components.rows()
+        rows = self._discrete.rows()
         if rows is not None and rows.assignments.shape[-3:-2] in ((), (1,)):
             shared = jnp.array(rows.assignments, ndmin=3)[..., 0, :, :]
             return Rows(shared, slots.logsumexp(self.log_weights[..., None] + rows.log_probs, -2))
@@ -111,11 +123,14 @@ class Mixture(Distribution):
         return listing and Rows.evaluate(self.log_prob, self.batch_shape, listing)
 
     def rolled(self, rank: int, kept: int = 0) -> Self:
-        components = self.components.rolled(rank, kept + 1)
+        components = _rolled(self.components, rank, kept + 1)
         return self.replace(logits=roll(self.logits, rank, kept + 1), components=components)
 
     def restricted(self, present: Array) -> Self:
         return self.replace(components=self.components.restricted(present[..., None, :]))
+
+    def normalized(self) -> Self:
+        return self.replace(components=self.components.normalized())
 
     def shaped_like_logits(self, flat: Array) -> Array:
         return self.components.shaped_like_logits(flat)
@@ -144,11 +159,19 @@ def pool(f: Any, weights: ArrayLike | None = None) -> Mixture:
         logits = log_or_impossible(jnp.moveaxis(weights, 0, -1))
     else:
         raise ValueError(f"Expected {batch_shape[0]} weights, one per row, got {weights.shape}.")
-    if len(batch_shape) == 1:
-        return Mixture(logits, f)
+    return Mixture(logits, f if len(batch_shape) == 1 else _rolled(f, len(batch_shape), 0))
+
+
+def _rolled(f: Any, rank: int, kept: int) -> Any:
+    """`Distribution.rolled`, also for a density whose arrays all start with its batch axes."""
     if isinstance(f, Distribution):
-        return Mixture(logits, f.rolled(len(batch_shape)))
-    return Mixture(logits, jax.tree.map(lambda x: jnp.moveaxis(x, 0, len(batch_shape) - 1), f))
+        return f.rolled(rank, kept)
+    own = tuple(f.batch_shape)
+    if any(jnp.shape(x)[: len(own)] != own for x in jax.tree.leaves(f)):
+        raise ValueError(
+            f"{f} can be pooled only if it has one batch axis; `vmap` over the others."
+        )
+    return jax.tree.map(lambda x: roll(x, rank, kept + x.ndim - len(own)), f)
 
 
 def _batch_shape_of(components: Any) -> tuple[int, ...]:

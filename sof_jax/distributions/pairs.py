@@ -18,7 +18,7 @@ from sof_jax.distributions.base import Distribution, Rows, TooManyModels
 from sof_jax.distributions.factored import Factored, Independent
 from sof_jax.distributions.mixture import Mixture
 from sof_jax.distributions.numerics import finite, override, power, round_into
-from sof_jax.distributions.tables import Table
+from sof_jax.distributions.tables import Joint, Table
 
 DEFAULT_SAMPLES = 1024
 
@@ -147,10 +147,10 @@ def _is_cheaper_by_component(mixture: Distribution, other: Distribution) -> bool
 
 def _points(p: Distribution, q: Distribution, route: Route, *, either_side: bool) -> Points:
     """Assignments that cover the mass of `p` or, if `either_side` will do, of one of the two."""
-    p_rows, q_rows = p.rows(), q.rows()
-    size = lambda rows: jnp.inf if rows is None else rows.log_probs.shape[-1]  # noqa: E731
-    lists_everything = isinstance(q, Table) and q.assignments is None
-    if q_rows and size(q_rows) < size(p_rows) and (either_side or lists_everything):
+    p_rows, q_rows = p.rows(), q.rows() if either_side or isinstance(q, Joint) else None
+    if p_rows and q_rows and isinstance(p, Joint) and isinstance(q, Joint):
+        return Points(p_rows.log_probs, q_rows.log_probs)
+    if q_rows and (not p_rows or q_rows.log_probs.shape[-1] < p_rows.log_probs.shape[-1]):
         return Points(_at(p, q_rows.assignments), q_rows.log_probs)
     if p_rows:
         return Points(p_rows.log_probs, _at(q, p_rows.assignments))
