@@ -62,7 +62,7 @@ class Diagram(Gates):
             for name in filter(problem.rules.hidden.index.__contains__, scope):
                 low, *_, high = sorted(reach.get(name, ()) + ends)
                 reach[name] = low, high
-        self._projected = defaultdict(list)
+        self._projected: dict[int, list[int]] = defaultdict(list)
         for name, (low, high) in reach.items():
             self._projected[self._ancestor(low, high)] += self._bits[name]
 

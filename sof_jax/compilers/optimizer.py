@@ -36,7 +36,7 @@ class Optimizer:
         self._starts = np.cumsum(rules.variables.sizes) - rules.variables.sizes
         self._search = None
         with contextlib.suppress(OverBudget):
-            self._search = _Encoding(rules, _CoreSearch(rules.domains, _MAX_ARITHMETIC_STEPS))
+            self._search = Encoding(rules, CoreSearch(rules.domains, _MAX_ARITHMETIC_STEPS))
 
     def best_assignment(self, regrets: np.ndarray) -> np.ndarray:
         """The model of least total regret, or `NO_VALUE` if each has an infinite one."""
@@ -53,30 +53,30 @@ class Optimizer:
         return self._program.best_values(regrets)
 
     @functools.cached_property
-    def _program(self) -> _Encoding:
-        return _Encoding(self._rules, Program(self._rules.domains))
+    def _program(self) -> Encoding:
+        return Encoding(self._rules, Program(self._rules.domains))
 
     @functools.cached_property
     def _is_satisfiable(self) -> bool:
         return self._best_values(np.zeros(self._rules.variables.num_slots)) is not None
 
 
-class _Encoding:
+class Encoding:
     """Maps between the rules' values and a solver's Boolean variables, which count from 1."""
 
-    def __init__(self, rules: Rules, solver: _CoreSearch | Program) -> None:
+    def __init__(self, rules: Rules, solver: CoreSearch | Program) -> None:
         self.solver = solver
-        self.literals = np.concatenate([solver.values_of(name) for name in rules.variables.names])
+        literals = np.concatenate([solver.values_of(name) for name in rules.variables.names])
         solver.require(each for rule in rules.rules for each in rule.instances)
-        self.signs = np.sign(self.literals)
+        self.booleans, self.signs = np.abs(literals).astype(int), np.sign(literals)
 
     def best_values(self, regrets: np.ndarray) -> np.ndarray | None:
-        costs = np.bincount(abs(self.literals), self.signs * regrets, self.solver.size + 1)
+        costs = np.bincount(self.booleans, self.signs * regrets, self.solver.size + 1)
         model = self.solver.minimize(costs)
-        return None if model is None else model[abs(self.literals)] == (self.signs > 0)
+        return None if model is None else model[self.booleans] == (self.signs > 0)
 
 
-class _CoreSearch(sat.Cnf):
+class CoreSearch(sat.Cnf):
     @functools.cached_property
     def _inequalities(self) -> tuple[Any, np.ndarray]:
         return to_matrix([clause_row(clause) for clause in self.clauses], self.size)

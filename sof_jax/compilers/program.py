@@ -62,20 +62,20 @@ class Program(Cnf):
         """The model whose true variables cost least, if any has a finite cost."""
         from scipy import optimize  # Slow to import, and often not needed.
 
+        matrix, least = self._inequalities
         for integrality in (0, 1):  # The relaxation is often whole already, as for a hierarchy.
             result = optimize.milp(
                 np.where(np.isinf(costs), 0, costs.clip(-_MAX_COST, _MAX_COST)),
-                constraints=optimize.LinearConstraint(*self._inequalities),
+                constraints=optimize.LinearConstraint(matrix, least),
                 integrality=integrality,
                 bounds=optimize.Bounds(costs == -np.inf, costs < np.inf),
                 options={"mip_rel_gap": 0},
             )
             if result.status == _INFEASIBLE:
                 return None
-            matrix, least = self._inequalities
-            if result.success and np.allclose(result.x, model := result.x > 0.5, atol=1e-5):
-                if (matrix @ model >= least).all():
-                    return model
+            is_whole = result.success and np.allclose(result.x, result.x > 0.5, atol=1e-5)
+            if is_whole and (matrix @ (result.x > 0.5) >= least).all():
+                return result.x > 0.5
         raise ValueError(f"The solver failed on these logits: {result.message}")
 
     @functools.cached_property
@@ -109,14 +109,17 @@ class _LinearSum(Part):
         holds, above, room = self._program.fresh(), bound - self.low, self.high - bound + 1
         self._program.rows += [
             Row([*self._literals, -holds], [*self._weights, above], above),
-            Row([*self._literals, holds], [*(-weight for weight in self._weights), room], 1 - above),
+            Row(
+                [*self._literals, holds], [*(-weight for weight in self._weights), room], 1 - above
+            ),
         ]
         return holds
 
 
 def _cover_with_cliques(edges: list[list[int]]) -> list[list[int]]:
     """Maximal cliques, found greedily, that hold every edge between them."""
-    neighbours, uncovered = defaultdict(set), defaultdict(set)
+    neighbours: dict[int, set[int]] = defaultdict(set)
+    uncovered: dict[int, set[int]] = defaultdict(set)
     for a, b in edges:
         for table in neighbours, uncovered:
             table[a].add(b)

@@ -9,6 +9,7 @@ from __future__ import annotations
 
 import contextlib
 import math
+import mmap
 import multiprocessing
 import multiprocessing.connection
 from collections.abc import Callable, Sequence
@@ -50,7 +51,9 @@ def race(
 ) -> list[Finisher[T]]:
     """Those that finish within `budget`, and within the `allowance` of the least work any needs."""
     context = multiprocessing.get_context("fork")
-    shared: Any = context.RawArray("d", [_NOT_BUILDING] * len(attempts) + [budget])
+    # The work of each attempt, then the budget, in memory that the processes share.
+    shared: Any = memoryview(mmap.mmap(-1, 8 * (len(attempts) + 1))).cast("d")
+    shared[-1] = budget
     running, processes = {}, []
     finishers: dict[int, Finisher[T]] = {}
     try:
@@ -60,7 +63,7 @@ def race(
             with theirs:
                 processes[-1].start()
             running[ours] = lane
-        ticks, seen, moved_at = 0, shared[:-1], 0
+        ticks, seen, moved_at = 0, shared[:-1].tolist(), 0
         while running:
             ready: list[Any] = multiprocessing.connection.wait(list(running), _TICK_SECONDS)
             for connection in ready:
@@ -71,7 +74,7 @@ def race(
                     for finishers[lane] in reply:
                         shared[-1] = min(shared[-1], allowance(finishers[lane].work))
             ticks += not ready
-            before, seen = seen, shared[:-1]
+            before, seen = seen, shared[:-1].tolist()
             if before != seen or any(seen[lane] == _NOT_BUILDING for lane in running.values()):
                 moved_at = ticks
             if shared[-1] < math.inf and ticks - moved_at > max(_LEAST_PATIENCE, moved_at / 4):

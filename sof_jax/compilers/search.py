@@ -49,10 +49,11 @@ def _search(problem: Problem) -> _Result:
     if finishers and finishers[0].result.cost <= _good_enough(problem):
         return finishers[0].result
 
-    if not finishers and (forced := sat.forced_values(rules, problem.formulas)):
-        facts = [f.Is(name, frozenset({value})) for name, value in forced.items()]
-        rest = (algebra.substitute(each, forced, rules.domains) for each in problem.formulas)
-        problem = _pose(rules, [*facts, *conjuncts(rest)])
+    if (
+        not finishers
+        and (simpler := with_forced_values(rules, problem.formulas)) != problem.formulas
+    ):
+        problem = _pose(rules, simpler)
         favourite = vtree.by_elimination(problem.scopes)
 
     appearing = vtree.appearance(problem.scopes)
@@ -60,12 +61,21 @@ def _search(problem: Problem) -> _Result:
     orders = appearing, declared, vtree.leaves(favourite)
     order = min(orders, key=lambda each: vtree.breadth(each, problem.scopes))
     trees = [favourite, vtree.linear(order), vtree.balanced(order)]
-    rivals = [_attempt(problem, tree) for tree in list(dict.fromkeys(trees))[len(finishers) :]]
+    distinct = {(*vtree.leaves(tree), *vtree.gap_depths(tree)): tree for tree in trees}
+    rivals = [_attempt(problem, tree) for tree in distinct.values()][len(finishers) :]
     spare = _allowance(finishers[0].work) if finishers else float("inf")
     finishers += race.race(rivals, spare, _allowance)
     if not finishers:
         raise MemoryError
     return min((each.result for each in finishers), key=lambda result: result.cost)
+
+
+def with_forced_values(rules: Rules, formulas: list[Formula]) -> list[Formula]:
+    """The formulas with each value that they force put in, which often parts them into pieces."""
+    if not (forced := sat.forced_values(rules, formulas)):
+        return formulas
+    facts = [f.Is(name, frozenset({value})) for name, value in forced.items()]
+    return facts + conjuncts(algebra.substitute(each, forced, rules.domains) for each in formulas)
 
 
 def _allowance(least_work: float) -> float:

@@ -25,7 +25,16 @@ from typing import Any, TypeVar
 
 T = TypeVar("T")
 
-MEMORY_LIMIT = min(16 << 30, os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") // 2)
+
+def _memory_size() -> int:
+    """The machine's memory, or its container's if that is less."""
+    size = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+    with contextlib.suppress(OSError, ValueError):
+        return min(size, int(Path("/sys/fs/cgroup/memory.max").read_text()))
+    return size
+
+
+MEMORY_LIMIT = min(max(_memory_size() // 2, 2 << 30), 16 << 30)
 SECONDS_BETWEEN_REPORTS = 10
 _STACK_BYTES = 256 << 20
 _WAY_ON = "train with soft logic (`sof.violations`, `sof.primal_dual`), which compiles nothing"
@@ -179,6 +188,8 @@ def _main(descriptor: int, memory_limit: int) -> None:
         os._exit(0)
 
     limit_memory(total=memory_limit)
+    with contextlib.suppress(OSError):  # If memory runs out, Linux should kill us, not the caller.
+        Path("/proc/self/oom_score_adj").write_text("1000")
     resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
 
     # An empty package stands in for `sof_jax`, whose `__init__` imports JAX.

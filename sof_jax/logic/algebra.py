@@ -173,7 +173,7 @@ def _gather(
     kind: type[f.Sum | f.Product], operands: Iterable[Term], unit: int, combine: Callable[..., Any]
 ) -> tuple[list[Term], f.Number]:
     """The operands that vary, flattened, and all the constants in one."""
-    flat, constant = [], None
+    flat, constant = list[Term](), None
     for operand in operands:
         for each in operand.operands if isinstance(operand, kind) else (operand,):
             if not isinstance(each, f.Number):

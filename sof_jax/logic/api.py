@@ -22,7 +22,8 @@ def parse(text: str, variables: Iterable[str] | Variables | None = None) -> Rule
         ValueError: The text has a fault. The message gives its line and column.
 
     Example:
-        >>> parse("is_a: artist -> person \\n not (person and place)", ["person", "artist", "place"])
+        >>> text = "is_a: artist -> person \\n not (person and place)"
+        >>> parse(text, ["person", "artist", "place"])
         Rules: 2 over Variables(person, artist, place)
           is_a
           not (person and place)

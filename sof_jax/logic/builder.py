@@ -171,7 +171,9 @@ class RuleBuilder:
         holds = _wrap(body(Expression(_Level.ATOM, name)), 0)
         return Expression(_Level.QUANTIFIER, f"{quantifier} {name}: ", holds)
 
-    def _declare(self, kind: str, name: str, shape: Shape, values: str, hidden: builtins.bool) -> Any:
+    def _declare(
+        self, kind: str, name: str, shape: Shape, values: str, hidden: builtins.bool
+    ) -> Any:
         shape = tuple(np.atleast_1d(shape).tolist())
         limits.check(math.prod(shape), limits.MAX_VARIABLES, "variables")
         sizes = str(list(shape)) if shape else ""
@@ -206,7 +208,9 @@ def _wrap(value: Any, level: int) -> Expression:
         value = Expression(_Level.ATOM, str(value).lower())
     elif isinstance(value, str):
         value = Expression(_Level.ATOM, quote(value))
-    elif isinstance(value, numbers.Real) and abs(value) < math.inf:
+    elif isinstance(value, numbers.Rational) or (
+        isinstance(value, numbers.Real) and math.isfinite(value)
+    ):
         text = str(value)
         own = _Level.PRODUCT if "/" in text else _Level.SIGN if text[0] == "-" else _Level.ATOM
         value = Expression(own, text)

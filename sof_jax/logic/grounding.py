@@ -4,9 +4,8 @@ from __future__ import annotations
 
 import functools
 import itertools
-import math
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from fractions import Fraction
 from typing import Any
 
@@ -21,10 +20,10 @@ from sof_jax.logic.operators import (
     as_formula,
     as_integer,
     as_term,
-    label_of,
 )
 from sof_jax.logic.rules import MIXED, Rule, Rules
 from sof_jax.logic.source import error_at
+from sof_jax.logic.symbols import Symbols
 from sof_jax.logic.syntax import Misplaced, Tree
 from sof_jax.logic.variables import (
     BOOL,
@@ -32,9 +31,12 @@ from sof_jax.logic.variables import (
     Declaration,
     Domain,
     Variables,
-    element_name,
     unknown_name,
 )
+
+Names = tuple[str, ...]
+
+_SLICES = ("range", "everything")
 
 
 def ground(text: str, declarations: Sequence[Declaration] = ()) -> Rules:
@@ -44,20 +46,19 @@ def ground(text: str, declarations: Sequence[Declaration] = ()) -> Rules:
     limits.check(text.count("\n"), limits.MAX_LINES, "lines of rules", "Join some with `forall`.")
     grounder, rules = _Grounder(), []
     for declaration in declarations:
-        grounder.declare(declaration, hidden=False)
+        grounder.symbols.declare(declaration)
     for statement in syntax.statements(text):
         grounder.words = statement.words
         try:
             instances = grounder.evaluate(statement.tree)
         except Misplaced as fault:
             raise error_at(text, statement.starts[fault.position], fault.message) from None
-        if statement.tree.data == "rule":
+        if statement.tree.kind == "rule":
             is_named = statement.tree.children[0] is not None
             name = statement.words[0] if is_named else syntax.text_of(text, statement)
             rules.append(Rule(name, instances))
-    return Rules(
-        Variables(tuple(grounder.visible)), tuple(rules), Variables(tuple(grounder.hidden))
-    )
+    visible, hidden = grounder.symbols.visible, grounder.symbols.hidden
+    return Rules(Variables(tuple(visible)), tuple(rules), Variables(tuple(hidden)))
 
 
 class _Grounder:
@@ -65,20 +66,14 @@ class _Grounder:
 
     def __init__(self) -> None:
         self.words: list[str] = []
-        self.visible: list[Declaration] = []
-        self.hidden: list[Declaration] = []
-        self.domains: dict[str, Domain] = {}
-        self.named: dict[str, Operand] = {}
-        self.shapes: dict[str, tuple[int, ...]] = {}
-        self.labels: set[str] = set()
+        self.symbols = Symbols()
         self.bound: dict[str, Operand] = {}
-        self.num_logits = 0
-        self.operators = Operators(self.domains)
+        self.operators = Operators(self.symbols.domains)
 
     def evaluate(self, tree: Tree) -> Any:
         self.operators.size += 1
         try:
-            return getattr(self, "_" + tree.data)(*tree.children)
+            return getattr(self, "_" + tree.kind)(*tree.children)
         except ValueError as error:
             raise Misplaced(syntax.first_position(tree), str(error)) from None
 
@@ -99,55 +94,30 @@ class _Grounder:
 
     # Declarations
 
-    def declare(self, declaration: Declaration, hidden: bool) -> None:
-        name, domain, shape = declaration.name, declaration.domain, declaration.shape
-        if self.domains and self.operators.is_real != (domain == REAL):
-            raise ValueError(MIXED)
-        self.operators.is_real = domain == REAL
-        self.num_logits += math.prod(shape) * domain.width
-        limits.check(len(self.domains) + math.prod(shape), limits.MAX_VARIABLES, "variables")
-        limits.check(self.num_logits, limits.MAX_LOGITS, "logits")
-        names = declaration.names
-        if twice := [each for each in (name, *names) if each in self.named]:
-            raise ValueError(f"{twice[0]!r} is declared twice; give each variable its own name.")
-        for each in names:
-            self.domains[each] = domain
-            if domain.kind == "bool":
-                self.named[each] = f.Is(each, algebra.ONLY_TRUE)
-            else:
-                self.named[each] = Enum(each, domain) if domain.labels else f.Value(each)
-        if shape:
-            self.named[name] = Array(name, [self.named[each] for each in names])
-            self.shapes[name] = shape
-        self.labels.update(domain.labels)
-        (self.hidden if hidden else self.visible).append(declaration)
-
     def _declaration(self, hidden: int | None, kind: int, *declared: Tree) -> None:
         for item, values in zip(declared, _shared_domains(declared), strict=True):
             name, shape, _ = item.children
             sizes = tuple(self.integer(each, "A size") for each in shape.children) if shape else ()
             try:
-                if min(sizes, default=1) < 1:
-                    raise ValueError(f"An array's sizes must be at least 1, got {list(sizes)}.")
-                domain = self._domain(self.words[kind], values)
-                self.declare(Declaration(self.words[name], domain, sizes), hidden is not None)
+                declaration = Declaration(self.words[name], self._domain(kind, values), sizes)
+                self.symbols.declare(declaration, hidden is not None)
             except ValueError as error:
                 raise Misplaced(name, str(error)) from None
 
-    def _domain(self, kind: str, values: Tree | None) -> Domain:
-        if kind in ("bool", "real"):
+    def _domain(self, position: int, values: Tree | None) -> Domain:
+        if (kind := self.words[position]) in ("bool", "real"):
             if values:
                 raise ValueError(f"A {kind} takes no range. Bound it with a rule, or use an int.")
             return BOOL if kind == "bool" else REAL
         if kind == "int":
-            if not values or values.data != "range":
+            if not values or values.kind != "range":
                 raise ValueError("An int needs a range, as in `int n in 0..9`.")
             low, high = (self.integer(end, "The end of a range") for end in values.children)
             limits.check(high - low + 1, limits.MAX_DOMAIN, "values of one variable")
             if low > high or max(-low, high) > limits.MAX_INTEGER:
                 raise ValueError(f"The range must run upwards, within ±{limits.MAX_INTEGER:,}.")
             return Domain.integer(low, high)
-        if not values or values.data != "set" or not values.children:
+        if not values or values.kind != "set" or not values.children:
             raise ValueError("An enum needs its values, as in `enum size in {small, large}`.")
         limits.check(len(values.children), limits.MAX_DOMAIN, "values of one variable")
         labels = [self._label(each) for each in values.children]
@@ -157,10 +127,9 @@ class _Grounder:
         return Domain.enum(labels)
 
     def _label(self, tree: Tree) -> str:
-        if tree.data in ("name", "truth"):
-            return self.words[tree.children[0]]
-        if tree.data in ("number", "signed") and (label := label_of(self.evaluate(tree))):
-            return label
+        word = self.words[syntax.first_position(tree)]
+        if tree.kind in ("name", "truth") or (tree.kind == "number" and word.isdigit()):
+            return word
         message = "A value that is not one plain word needs double quotes."
         raise Misplaced(syntax.first_position(tree), message)
 
@@ -173,14 +142,12 @@ class _Grounder:
 
     def _instances(self, tree: Tree) -> list[Formula]:
         """The formulas that must all hold: one for each pass through the leading `forall`s."""
-        if tree.data == "quantified" and self.words[tree.children[0]] == "forall":
+        if tree.kind == "quantified" and self.words[tree.children[0]] == "forall":
             _, binders, body = tree.children
             if binders.children[-2].children[-1]:
                 return [
-                    each
-                    if guard is algebra.TRUE
-                    else algebra.disjoin([algebra.negate(guard), each])
-                    for guard, _ in self._bindings(binders)
+                    algebra.disjoin([algebra.negate(guard), each])
+                    for guard, _ in self._bindings(binders, body)
                     for each in self._instances(body)
                 ]
         return [self.formula(tree)]
@@ -188,7 +155,7 @@ class _Grounder:
     def _quantified(self, quantifier: int, binders: Tree, body: Tree) -> Formula:
         is_forall = self.words[quantifier] == "forall"
         cases = []
-        for guard, reals in self._bindings(binders):
+        for guard, reals in self._bindings(binders, body):
             holds = self.formula(body)
             if is_forall and not reals:
                 cases.append(algebra.disjoin([algebra.negate(guard), holds]))
@@ -201,29 +168,40 @@ class _Grounder:
 
     def _comprehension(self, body: Tree, binders: Tree) -> Array:
         elements = []
-        for guard, reals in self._bindings(binders):
+        for guard, reals in self._bindings(binders, body):
             if reals or not isinstance(guard, f.Constant):
                 raise ValueError("`for` needs a range, and a `where` that mentions no variable.")
             elements += self._arguments(body)
         return Array("for", elements)
 
-    def _bindings(self, binders: Tree) -> Iterator[tuple[Formula, tuple[str, ...]]]:
+    def _bindings(self, binders: Tree, body: Tree) -> Iterator[tuple[Formula, Names]]:
         """Binds each choice of values in turn, and yields its guard and its real variables."""
         *names, where = binders.children
-        outer, self.bound = self.bound, dict(self.bound)
+        outer, self.bound, is_empty = self.bound, dict(self.bound), True
         try:
             limits.check(len(outer) + len(names), limits.MAX_NESTING, "nested quantifiers")
-            for reals in self._bind(list(zip(names, _shared_domains(names), strict=True)), ()):
+            for reals in self._bind(list(zip(names, _shared_domains(names), strict=True)), (), 1):
                 guard = self.formula(where) if where else algebra.TRUE
-                if not isinstance(guard, f.Constant):
+                if guard != algebra.FALSE:
+                    is_empty = False
                     yield guard, reals
-                elif guard.value:
-                    yield algebra.TRUE, reals
         except ValueError as error:
             raise Misplaced(syntax.first_position(binders), str(error)) from None
         self.bound = outer
+        if is_empty:
+            self._check_names([binders, body])
 
-    def _bind(self, binders: list[Any], reals: tuple[str, ...]) -> Iterator[tuple[str, ...]]:
+    def _check_names(self, trees: list[Tree]) -> None:
+        """Finds unknown names in the parts that an empty range leaves unevaluated."""
+        nodes = [node for tree in trees for node in syntax.subtrees(tree)]
+        self.operators.spend(len(nodes))
+        local = {self.words[node.children[0]] for node in nodes if node.kind == "binder"}
+        for node in nodes:
+            if node.kind in ("name", "element") and self.words[node.children[0]] not in local:
+                self.evaluate(Tree("name", node.children[:1]))
+
+    def _bind(self, binders: list[Any], reals: Names, repeats: int) -> Iterator[Names]:
+        """One loop for each binder. Each foresees its cost, so that too large a one ends early."""
         if not binders:
             yield reals
             return
@@ -234,15 +212,15 @@ class _Grounder:
                 raise ValueError(f"{name!r} needs a range, as in `{name} in 0..9`. {MIXED}")
             unique = f"{name}#{binder.children[0]}"  # No other variable has this name.
             self.bound[name] = f.Value(unique)
-            yield from self._bind(rest, (*reals, unique))
+            yield from self._bind(rest, (*reals, unique), repeats)
             return
         values = self.evaluate(domain)
         total = values.stop - values.start if isinstance(values, range) else len(values)
-        self.operators.spend(0, foreseen=total)
+        self.operators.spend(0, foreseen=repeats * total)
         start = self.operators.size
         for done, value in enumerate(values, 1):
             self.bound[name] = algebra.number(value) if isinstance(value, int) else value
-            yield from self._bind(rest, reals)
+            yield from self._bind(rest, reals, repeats * total)
             self.operators.spend(1, (self.operators.size - start) * (total - done) // done)
 
     def _range(self, low: Tree, high: Tree) -> range:
@@ -250,7 +228,7 @@ class _Grounder:
         return range(self.integer(low, what), self.integer(high, what) + 1)
 
     def _set(self, *members: Tree) -> list[Operand]:
-        return [self._operand(each, self.labels) for each in members]
+        return [self._operand(each, self.symbols.labels) for each in members]
 
     # Connectives
 
@@ -278,40 +256,32 @@ class _Grounder:
     def _comparison(self, *parts: Any) -> Formula:
         links = []
         for left, relation, right in zip(parts[::2], parts[1::2], parts[2::2], strict=False):
-            first = self._operand(left, self._labels_of(right))
-            if isinstance(first, Enum):
-                second = self._operand(right, first.domain.labels, is_label=True)
-            else:
-                second = self.evaluate(right)
+            name = self.words[right.children[0]] if right.kind in ("name", "element") else ""
+            first = self._operand(left, self.symbols.labels_of(name))
+            second = self._operand(right, first.domain.labels if isinstance(first, Enum) else ())
             links.append(self.operators.compare(self.words[relation], first, second))
         self.operators.spend(0)
         return algebra.conjoin(links)
 
     def _member(self, subject: Tree, domain: Tree) -> Formula:
         operand = self.evaluate(subject)
-        if domain.data == "range":
+        if domain.kind == "range":
             return self.operators.between(operand, *map(self.evaluate, domain.children))
         labels = operand.domain.labels if isinstance(operand, Enum) else ()
-        values = [self._operand(each, labels, is_label=bool(labels)) for each in domain.children]
+        values = [self._operand(each, labels) for each in domain.children]
         return self.operators.member(operand, values)
 
     def _non_member(self, subject: Tree, domain: Tree) -> Formula:
         return algebra.negate(self._member(subject, domain))
 
-    def _labels_of(self, tree: Tree) -> Sequence[str]:
-        """The labels of the enum that `tree` names, if it names one."""
-        if tree.data not in ("name", "element"):
-            return ()
-        operand = self.named.get(self.words[tree.children[0]])
-        operand = operand.elements[0] if isinstance(operand, Array) else operand
-        return operand.domain.labels if isinstance(operand, Enum) else ()
-
-    def _operand(self, tree: Tree, labels: Any, is_label: bool = False) -> Operand:
-        """Reads a word as one of `labels` before a variable. If `is_label`, an unknown one too."""
-        if tree.data == "name" and (word := self.words[tree.children[0]]) not in self.bound:
-            if word in labels or (is_label and word not in self.named):
-                return word
-        return self.evaluate(tree)
+    def _operand(self, tree: Tree, labels: Collection[str]) -> Operand:
+        """Evaluates `tree`, but takes a word for one of `labels` before a variable."""
+        word = self.words[tree.children[0]] if tree.kind == "name" else None
+        if word is None or word in self.bound:
+            return self.evaluate(tree)
+        if labels and word not in labels and word not in self.symbols.named:
+            raise Misplaced(tree.children[0], unknown_name(word, labels, "value"))
+        return word if word in labels else self.evaluate(tree)
 
     # Arithmetic
 
@@ -346,39 +316,16 @@ class _Grounder:
 
     def _name(self, position: int) -> Operand:
         name = self.words[position]
-        if (operand := self.bound.get(name) or self.named.get(name)) is not None:
-            return operand
-        if name in self.labels:
-            return name
-        declared = [each.name for each in (*self.visible, *self.hidden)]
-        hint = "" if declared else f" Declare it first, as in `bool {syntax.quote(name)}`."
-        raise ValueError(unknown_name(name, [*self.bound, *declared]) + hint)
+        return self.bound[name] if name in self.bound else self.symbols.look_up(name, self.bound)
 
     def _element(self, position: int, *indices: Tree) -> Operand:
-        name = self.words[position]
+        if (name := self.words[position]) in self.bound:
+            raise ValueError(f"{name!r} is a quantifier's variable here, so it takes no index.")
         chosen = [
-            self.evaluate(each)
-            if each.data in ("range", "everything")
-            else self.integer(each, "An index")
+            self.evaluate(each) if each.kind in _SLICES else self.integer(each, "An index")
             for each in indices
         ]
-        if all(isinstance(each, int) for each in chosen):
-            if element := self.named.get(element_name(name, tuple(chosen))):
-                return element
-        array = self._name(position)
-        if not isinstance(array, Array) or name not in self.shapes:
-            raise ValueError(f"{name!r} is not an array, so it takes no index.")
-        shape = self.shapes[name]
-        if len(chosen) != len(shape):
-            raise ValueError(f"{name!r} has shape {list(shape)}: give one index for each axis.")
-        offsets = [0]
-        for index, size in zip(chosen, shape, strict=True):
-            span = [index] if isinstance(index, int) else range(size) if index is None else index
-            if stray := [end for end in (*span[:1], *span[-1:]) if not 0 <= end < size]:
-                raise ValueError(f"Index {stray[0]} is outside {name!r}, which has 0..{size - 1}.")
-            offsets = [offset * size + each for offset, each in itertools.product(offsets, span)]
-        self.operators.spend(len(offsets))
-        return Array(name, [array.elements[offset] for offset in offsets])
+        return self.symbols.index(name, chosen)
 
     def _everything(self) -> None:
         return None
@@ -401,7 +348,7 @@ class _Grounder:
 def _shared_domains(items: Sequence[Tree]) -> list[Tree | None]:
     """Each item's domain or, as in `i, j in 0..3`, that of the next item to have one."""
     backwards = (item.children[-1] for item in reversed(items))
-    return list(itertools.accumulate(backwards, lambda later, own: own or later))[::-1]
+    return [*itertools.accumulate(backwards, lambda later, own: own or later)][::-1]
 
 
 @functools.lru_cache(maxsize=4096)

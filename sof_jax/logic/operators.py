@@ -12,7 +12,7 @@ from typing import Any
 from sof_jax.logic import algebra, limits
 from sof_jax.logic import formula as f
 from sof_jax.logic.formula import Formula, Term
-from sof_jax.logic.variables import Domain, unknown_name
+from sof_jax.logic.variables import REAL, Domain, unknown_name
 
 
 @dataclass(frozen=True, slots=True)
@@ -79,7 +79,6 @@ class Operators:
     def __init__(self, domains: Mapping[str, Domain]) -> None:
         self.domains = domains
         self.size = 0
-        self.is_real = False
         self.functions: dict[str, Callable[[list[Operand]], Operand]] = {
             "exactly": lambda operands: self._cardinality("==", operands),
             "at_most": lambda operands: self._cardinality("<=", operands),
@@ -88,6 +87,10 @@ class Operators:
             "sum": lambda operands: algebra.add(map(as_term, operands)),
             "abs": self._abs,
         }
+
+    @property
+    def is_real(self) -> bool:
+        return next(iter(self.domains.values()), None) == REAL
 
     def spend(self, size: int, foreseen: float = 0) -> None:
         """Counts `size` towards the grounding limit, which must leave room for `foreseen` more."""
@@ -114,7 +117,7 @@ class Operators:
                 return self._same_label(relation, left, right)
             left, right = f.Value(left.name), f.Value(right.name)
         elif isinstance(left, Enum):
-            left, right = f.Value(left.name), algebra.number(_index_of(left, right))
+            right, left = algebra.number(_index_of(left, right)), f.Value(left.name)
         elif isinstance(right, Enum):
             left, right = algebra.number(_index_of(right, left)), f.Value(right.name)
         elif relation == "==" and isinstance(left, Formula) and isinstance(right, Formula):
@@ -164,7 +167,8 @@ class Operators:
         return operand.domain if isinstance(operand, Enum) else None
 
     def _same_label(self, relation: str, left: Enum, right: Enum) -> Formula:
-        shared = [label for label in left.domain.labels if label in set(right.domain.labels)]
+        shared = list(filter(set(right.domain.labels).__contains__, left.domain.labels))
+        self.spend(4 * len(shared))
         if relation != "==" or not shared:
             raise ValueError(
                 f"{left.name!r} and {right.name!r} cannot be compared: their values differ."
@@ -242,7 +246,7 @@ def _is_whole(term: Term) -> bool:
     return True
 
 
-def label_of(operand: Operand) -> str | None:
+def _label_of(operand: Operand) -> str | None:
     """The label that a word, a whole number, `true` or `false` spells."""
     if isinstance(operand, f.Number | f.Constant):
         return str(operand.value).lower()
@@ -250,7 +254,7 @@ def label_of(operand: Operand) -> str | None:
 
 
 def _index_of(enum: Enum, operand: Operand) -> int:
-    label, labels = label_of(operand), enum.domain.labels
+    label, labels = _label_of(operand), enum.domain.labels
     if label is None:
         raise ValueError(f"Compare the enum {enum.name!r} with one of its values, or an enum.")
     if label not in labels:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any
 
@@ -26,7 +26,7 @@ class Rules:
 
     variables: Variables
     rules: tuple[Rule, ...]
-    hidden: Variables = Variables()
+    hidden: Variables = field(default_factory=Variables)
 
     def __len__(self) -> int:
         return len(self.rules)

@@ -36,7 +36,7 @@ rule: [NAME ":"] iff
            | sum "in" domain -> member
            | sum "not" "in" domain -> non_member
 ?sum: product (SIGN product)*
-?product: signed (TIMES signed)*
+?product: signed ((TIMES | DIVIDE) signed)*
 ?signed: power | SIGN signed
 ?power: atom ("^" signed)?
 ?atom: NUMBER -> number
@@ -54,28 +54,38 @@ binder: NAME ["in" domain]
 ?domain: range | "{" (sum ("," sum)* ","?)? "}" -> set
 range: sum ".." sum
 
-%declare HIDDEN TYPE NAME NUMBER TRUTH QUANTIFIER RELATION SIGN TIMES
+%declare HIDDEN TYPE NAME NUMBER TRUTH QUANTIFIER RELATION SIGN TIMES DIVIDE
 """
 
-_SPELLINGS = {
-    spelling: spellings.split()[0]
-    for spellings in (
-        "not ! ~ ¬|and & && ∧|xor ⊕|-> => → ⇒|<-> <=> ↔ ⇔|forall ∀|exists ∃|in ∈|== =|!= ≠|<= ≤"
-        "|>= ≥|^ **|* \N{MULTIPLICATION SIGN} ·|- \N{MINUS SIGN} \N{EN DASH}"
-    ).split("|")
-    for spelling in spellings.split()
-} | dict.fromkeys(["|", "||", "\N{LOGICAL OR}"], "or")
-_KINDS = {
-    word: kind
-    for kind, words in {
-        "TRUTH": "true false",
-        "QUANTIFIER": "forall exists",
-        "RELATION": "== != < <= > >=",
-        "SIGN": "+ -",
-        "TIMES": "* / // %",
-    }.items()
-    for word in words.split()
-} | {word: word for word in "not and xor or -> <-> in for where ^ .. : , ( ) [ ] { }".split()}
+_OTHER_SPELLINGS = {
+    "not": "! ~ ¬",
+    "and": "& && ∧",
+    "xor": "⊕",
+    "or": "| || \N{LOGICAL OR}",
+    "->": "=> → ⇒",
+    "<->": "<=> ↔ ⇔",
+    "forall": "∀",
+    "exists": "∃",
+    "in": "∈",
+    "==": "=",
+    "!=": "≠",
+    "<=": "≤",
+    ">=": "≥",
+    "^": "**",
+    "*": "\N{MULTIPLICATION SIGN} ·",
+    "-": "\N{MINUS SIGN} \N{EN DASH}",
+}
+_WORDS_OF_KIND = {
+    "TRUTH": "true false",
+    "QUANTIFIER": "forall exists",
+    "RELATION": "== != < <= > >=",
+    "SIGN": "+ -",
+    "TIMES": "* /",
+    "DIVIDE": "// %",
+    "": "not and xor or -> <-> in for where ^ .. : , ( ) [ ] { }",  # Each is its own kind.
+}
+_SPELLINGS = {other: word for word, others in _OTHER_SPELLINGS.items() for other in others.split()}
+_KINDS = {word: kind or word for kind, words in _WORDS_OF_KIND.items() for word in words.split()}
 _TYPES = ("bool", "enum", "int", "real")
 
 _SYMBOLS = sorted((s for s in {*_SPELLINGS, *_KINDS} if not s.isalpha()), key=len, reverse=True)
@@ -94,7 +104,10 @@ _TOKEN = re.compile(
     re.VERBOSE,
 )
 
-Tree = lark.Tree[Any]
+
+class Tree(NamedTuple):
+    kind: str
+    children: list[Any]  # Trees, positions in the statement, and `None` for a part left out.
 
 
 class Statement(NamedTuple):
@@ -126,9 +139,9 @@ def statements(text: str) -> Iterator[Statement]:
         if group == "word":
             word = _SPELLINGS.get(word, word)
             kind = _KINDS.get(word, "NAME")
-            if kind in "([{":
+            if kind in ("(", "[", "{"):
                 open_brackets.append(start)
-            elif kind in ")]}" and open_brackets:
+            elif kind in (")", "]", "}") and open_brackets:
                 open_brackets.pop()
         elif group == "end":
             if kinds and not (open_brackets and word):
@@ -162,19 +175,25 @@ def text_of(text: str, statement: Statement) -> str:
     written = text[statement.starts[0] : statement.end]
     if "\n" not in written:
         return written
-    pieces = (
-        " " * (match.start() < match.start(group)) + match[group] if group != "end" else " "
-        for match in _TOKEN.finditer(written)
-        if (group := match.lastgroup)
-    )
-    return functools.reduce(lambda a, b: a + (b.lstrip() if a[-1] == " " else b), pieces).strip()
+    pieces, end = [], 0
+    for match in _TOKEN.finditer(written):
+        if (group := match.lastgroup or "") != "end":
+            pieces += [" " * (match.start(group) > end), match[group]]
+            end = match.end()
+    return "".join(pieces)
 
 
-def first_position(tree: Tree | int) -> int:
+def subtrees(tree: Tree) -> Iterator[Tree]:
+    yield tree
+    for child in tree.children:
+        if isinstance(child, Tree):
+            yield from subtrees(child)
+
+
+def first_position(tree: Tree) -> int:
     """Where a subtree starts in its statement."""
-    if isinstance(tree, int):
-        return tree
-    return next(tree.scan_values(lambda leaf: leaf is not None), 0)
+    leaves = (child for each in subtrees(tree) for child in each.children)
+    return min((leaf for leaf in leaves if isinstance(leaf, int)), default=0)
 
 
 def _unquote(word: str) -> str:
@@ -245,20 +264,21 @@ def _parse(kinds: tuple[str, ...]) -> Tree:
     parser, terminals = _parser().parse_interactive(), _terminals()
     for position, kind in enumerate(kinds):
         parser.feed_token(lark.Token(terminals.get(kind, kind), position))
-    root = parser.feed_eof()
-    pending = [(root, 0)]
-    while pending:
-        tree, depth = pending.pop()
-        tree.data = str(tree.data)
-        tree.children = [c.value if isinstance(c, lark.Token) else c for c in tree.children]
-        # These chains become balanced trees, and each binder is a loop.
-        width = len(tree.children)
-        depth += {"iff": width.bit_length(), "xor": width.bit_length()}.get(tree.data, 1)
-        if depth > limits.MAX_NESTING:
-            message = f"Too many levels of nesting: the limit is {limits.MAX_NESTING}."
-            raise Misplaced(0, f"{message} Name inner parts with hidden variables.")
-        pending += [(child, depth) for child in tree.children if isinstance(child, lark.Tree)]
-    return root
+    return _convert(parser.feed_eof(), limits.MAX_NESTING)
+
+
+def _convert(node: Any, room: int) -> Any:
+    """Lark's tree as ours. Refuses one whose formula would nest more than `room` levels."""
+    if not isinstance(node, lark.Tree):
+        return None if node is None else node.value
+    if node.data in ("iff", "xor"):  # These chains become balanced trees.
+        room -= (len(node.children) - 1).bit_length()
+    else:
+        room -= max(1, sum(getattr(child, "type", "") == "DIVIDE" for child in node.children))
+    if room < 0:
+        message = f"Too many levels of nesting: the limit is {limits.MAX_NESTING}."
+        raise Misplaced(0, f"{message} Name inner parts with hidden variables.")
+    return Tree(str(node.data), [_convert(child, room) for child in node.children])
 
 
 _parse_once = functools.lru_cache(maxsize=1024)(_parse)
