@@ -62,7 +62,9 @@ def measure(
     method: str, rules: Any, circuit: Any, data: Dataset, scored: Rows, seed: int, quick: bool
 ) -> dict[str, float]:
     flag: dict[str, Any] = {"objective" if method in options.OBJECTIVES else "method": method}
-    plan = recipe.Recipe.of(options.Train(**flag, steps=20 if quick else None), circuit, data)
+    plan = recipe.Recipe.of(
+        options.Train(**flag, steps=20 if quick else None), rules, circuit, data
+    )
     model, _ = recipe.train(plan, rules, circuit, data, seed, progress=None)
     labels, probabilities, raw = model.predict(scored.inputs)
     truth = scored.labels

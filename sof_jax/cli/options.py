@@ -61,7 +61,7 @@ class Train:
         "auto",
         METHODS,
         "How the rules act in training: as an exact objective, through a learned multiplier each, "
-        "or not at all. auto is objective, or primal_dual for rules too large to compile.",
+        "or not at all. auto is objective where it can use pooled_kl, and otherwise primal_dual.",
     )
     objective: str = _choice(
         "auto",
@@ -70,6 +70,9 @@ class Train:
         "auto is pooled_kl if there are as many such rows as labellings, or else semantic_loss.",
     )
     weight: float = _flag(1, "The objective's weight against the labels.", flags.DEFINE_float)
+    logic: str = _choice(
+        "lukasiewicz", ("lukasiewicz", "godel", "product"), "The soft logic of primal_dual."
+    )
     seed: int = _flag(0, "Seeds the start, the batches and which images are labelled.", _index)
     steps: int | None = _flag(None, "Training steps: by default, 1,500 to 20,000 by size.", _count)
     batch_size: int = _flag(64, "Labelled rows a step. The rules see twice as many.", _count)
@@ -94,6 +97,15 @@ class Train:
     )
     num_processes: int | None = _flag(None, "On several hosts: how many there are.", _count)
     process_id: int | None = _flag(None, "On several hosts: this one's number, from 0.", _index)
+
+    @property
+    def implied_method(self) -> str:
+        """`method` or, if that is auto, the one whose own flags were given."""
+        if self.method != "auto":
+            return self.method
+        if (self.objective, self.weight) != (Train.objective, Train.weight):
+            return "objective"
+        return "auto" if self.logic == Train.logic else "primal_dual"
 
 
 @dataclasses.dataclass(frozen=True)

@@ -29,12 +29,12 @@ from sof_jax.logic.rules import Rules
 from sof_jax.logic.variables import NO_VALUE, Variables
 
 DROPOUT, INPUT_DROPOUT, WEIGHT_DECAY = 0.3, 0.1, 0.1
+MANY_INPUTS = 32
+"""Of fewer inputs none is dropped, as no other is likely to stand in for it."""
 MIN_STEPS, MAX_STEPS, EPOCHS = 1_500, 20_000, 20
-LOGIC = "lukasiewicz"
-"""Unlike the product, it has no quarrel with labels that are honestly uncertain."""
 RAMP = 0.2
 """The share of the steps over which the objective's weight rises from 0: labels lead."""
-WARMUP = 0.1
+WARMUP = 0.03
 """The share of the steps before the multipliers first move."""
 
 
@@ -45,27 +45,29 @@ class Recipe:
     method: str  # "objective", "primal_dual" or "none"
     objective: str
     weight: float
+    logic: str
     steps: int
     batch_size: int
     learning_rate: float
     hidden: tuple[int, ...]
 
     @classmethod
-    def of(cls, chosen: options.Train, circuit: Constraint | None, data: Dataset) -> "Recipe":
-        """Settles what the flags leave open."""
-        method, objective = chosen.method, chosen.objective
+    def of(
+        cls, chosen: options.Train, rules: Rules, circuit: Constraint | None, data: Dataset
+    ) -> "Recipe":
+        """Settles what the flags leave open, as `benchmarks.defaults` found best."""
+        can_pool = circuit and circuit.listing() and circuit.count <= data.train.known.all(1).sum()
+        method, objective = chosen.implied_method, chosen.objective
         if method == "auto":
-            method = "primal_dual" if circuit is None else "objective"
+            method = "objective" if can_pool or len(rules.hidden) else "primal_dual"
         if objective == "auto":
-            is_few = (
-                circuit and circuit.listing() and circuit.count <= data.train.known.all(1).sum()
-            )
-            objective = "pooled_kl" if is_few else "semantic_loss"
+            objective = "pooled_kl" if can_pool else "semantic_loss"
         steps = EPOCHS * data.train.known.any(1).sum() // chosen.batch_size
         return cls(
             method,
             objective,
             chosen.weight,
+            chosen.logic,
             chosen.steps or int(np.clip(steps, MIN_STEPS, MAX_STEPS)),
             chosen.batch_size,
             chosen.learning_rate,
@@ -143,11 +145,12 @@ def _objective(name: str, target: Any, logits: Array, weights: Array) -> Array:
 @functools.lru_cache(maxsize=8)  # The same objects again save a compile for each further seed.
 def _build(recipe: Recipe, rules: Rules) -> tuple[Callable[..., Any], Any]:
     variables = rules.variables
-    model = models.MLP(recipe.hidden, variables.num_logits, DROPOUT, INPUT_DROPOUT)
 
     def loss_fn(
         scale: Scale, target: Any, units: Array, params: Any, step: _Step, key: Array
     ) -> tuple[Array, Array | None, dict[str, Array]]:
+        input_dropout = INPUT_DROPOUT if scale.mean.size >= MANY_INPUTS else 0
+        model = models.MLP(recipe.hidden, variables.num_logits, DROPOUT, input_dropout)
         inputs, labels = step.labelled.rows
         logits: Any = model.apply(params, scale.apply(inputs), key)
         task = step.labelled.mean(label_loss(variables, logits, labels)) / units[0]
@@ -157,7 +160,7 @@ def _build(recipe: Recipe, rules: Rules) -> tuple[Callable[..., Any], Any]:
         inputs, labels = step.ruled.rows
         logits = model.apply(params, scale.apply(inputs), jax.random.fold_in(key, 1 << 16))
         if recipe.method == "primal_dual":
-            return task, step.ruled.mean(sof.violations(rules, logits, LOGIC)), metrics
+            return task, step.ruled.mean(sof.violations(rules, logits, recipe.logic)), metrics
         target = target if labels is None else target.clamp(labels, labels != NO_VALUE)
         term = _objective(recipe.objective, target, logits, step.ruled.weights) / units[1]
         weight = recipe.weight * jnp.minimum(step.progress / RAMP, 1)

@@ -23,7 +23,9 @@ from sof_jax.logic.rules import Rules
 from sof_jax.logic.variables import unknown_name
 
 MAX_WIDTH = 8192
-_DECISIVE = "method objective weight seed steps batch_size learning_rate width variables time_limit"
+_DECISIVE_FLAGS = (
+    "method objective weight logic seed steps batch_size learning_rate width variables time_limit"
+)
 _TABLE_FLAGS = ("ignore_columns", "categorical_columns", "decimal_mark")
 _IMAGE_FLAGS = ("num_labels", "data_dir")
 
@@ -43,13 +45,13 @@ def _train(chosen: options.Train) -> None:
     if rules.variables.is_real or not len(rules.variables):
         raise ValueError(f"{rules_file} must declare labels: bool, enum or int variables.")
     data = _read_data(chosen, rules)
-    settings = {name: getattr(chosen, name) for name in _DECISIVE.split()}
+    settings = {name: getattr(chosen, name) for name in _DECISIVE_FLAGS.split()}
     settings["data_digest"] = data.digest()
     settings["rules_digest"] = classifier.digest(rules_file)
     folder = RunFolder.choose(chosen.output_dir, chosen.data, settings)
     circuit = _prepare(folder, chosen, rules, rules_file)
 
-    plan = recipe.Recipe.of(chosen, circuit, data)
+    plan = recipe.Recipe.of(chosen, rules, circuit, data)
     label_breaches = report.introduce(chosen.data, data, rules, circuit, plan)
     if (folder.path / run_folder.CHECKPOINTS).exists():
         print(f"Resuming the run in {folder.path}.")
@@ -93,8 +95,10 @@ def _check_flags(chosen: options.Train) -> None:
         **dict.fromkeys(() if is_table else _TABLE_FLAGS, "tables"),
         **dict.fromkeys(() if is_built_in else _IMAGE_FLAGS, "the built-in image sets"),
     }
-    if chosen.method in ("primal_dual", "none"):
+    if chosen.implied_method != "objective":
         unused |= dict.fromkeys(("objective", "weight"), "--method=objective")
+    if chosen.implied_method != "primal_dual":
+        unused["logic"] = "--method=primal_dual"
     if not chosen.coordinator_address:
         unused |= dict.fromkeys(("num_processes", "process_id"), "runs with --coordinator_address")
     for name, use in unused.items():
@@ -156,12 +160,12 @@ def _prepare(
 
 def _compile(chosen: options.Train, rules: Rules) -> Any:
     """The circuit, or `None` if the rules are too large and the run can do without."""
-    if len(rules.hidden) and chosen.method == "primal_dual":
+    if len(rules.hidden) and chosen.implied_method == "primal_dual":
         raise ValueError("Soft logic cannot read hidden variables. Use --method=objective.")
     try:
         circuit = sof.compile(rules, time_limit=chosen.time_limit)
     except (TimeoutError, MemoryError):
-        if chosen.method == "objective" or chosen.objective != "auto" or len(rules.hidden):
+        if chosen.implied_method == "objective" or len(rules.hidden):
             raise ValueError(output.too_large(chosen.time_limit)) from None
         return None
     if chosen.objective == "pooled_kl" and circuit.listing() is None:
