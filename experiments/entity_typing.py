@@ -35,9 +35,9 @@ PUBLISHED = {  # MAP and violations, on TypeNet's own mentions.
 class Settings(reporting.Settings):
     name = "entity_typing"
     percents: tuple[str, ...] = reporting.flag(tuple(PUBLISHED), "The shares of labels to use.")
-    steps: int = reporting.flag(2000, "Training steps; twice as many with all the labels.")
-    warmup: int = reporting.flag(200, "Steps before the multipliers move.")
-    dual_rate: float = reporting.flag(0.01, "The multipliers' learning rate.")
+    steps: int = reporting.flag(3000, "Training steps; twice as many with all the labels.")
+    warmup: int = reporting.flag(600, "Steps before the multipliers move.")
+    dual_rate: float = reporting.flag(0.006, "The multipliers' learning rate.")
 
 
 class Task(NamedTuple):
@@ -218,7 +218,7 @@ def report(results: dict, settings: Settings) -> None:
     percent, first = next(iter(results.items()))
     curves = {name: row["validation"] for name, row in first["rows"].items() if name in SCENARIOS}
     with settings.figure(columns=2) as panels:
-        styles = [
+        styles: list[dict] = [
             {"ylabel": "Validation MAP", "title": f"{percent}% of the labels"},
             {"ylabel": "Implications broken", "yscale": "symlog", "ylim": 0},
         ]

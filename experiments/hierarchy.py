@@ -74,7 +74,7 @@ def make_learner(method: str, data: Benchmark, rules: sof.Rules, settings: Setti
 
     @jax.jit
     def predict(params: Any, features: Any) -> Array:
-        logits = model.apply(params, features)
+        logits: Any = model.apply(params, features)
         if constraint is None:
             return jax.nn.sigmoid(logits)
         return sof.condition(logits, constraint).marginals()

@@ -147,7 +147,7 @@ def primal_dual(
             augmentation_after(clock[0]),
         )
 
-    return optax.GradientTransformationExtraArgs(init, update)  # type: ignore[arg-type]
+    return optax.GradientTransformationExtraArgs(init, update)
 
 
 def multipliers(state: optax.OptState) -> Array:

@@ -1,4 +1,4 @@
-"""The entity typing and hierarchy experiments: their loaders, their measure and their quick runs."""
+"""The entity typing and hierarchy experiments: loaders, measures and quick runs."""
 
 import jax
 import numpy as np

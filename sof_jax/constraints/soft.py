@@ -158,6 +158,8 @@ def _apply_hinge(logic: str, step: Step, x: Any) -> Array:
             return constant_rows(jnp, step.parameters, x.dtype, x[0])
         case "times":
             return _conjoin_rows("product", x)
+        case "//" | "%":
+            return jnp.divmod(x[0], x[1])[step.operation == "%"]
         case "<" | "<=":
             return _positive_part(x[1] - x[0])
         case "!=":

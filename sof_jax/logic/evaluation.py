@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import itertools
 import math
 from collections.abc import Iterable
 from fractions import Fraction
@@ -51,15 +52,21 @@ class ValuePlanner(Planner):
         return [len(self.variables)] * 4
 
     def membership(self, atom: f.Is, holds: bool) -> int:
+        def between(low: int, high: int) -> int:
+            if low == high:
+                return self.node("==", (value.row, self.number(low)))
+            sides = (self.number(low), value.row), (value.row, self.number(high))
+            return self.node("and", [self.node("<=", each) for each in sides])
+
         position = self.position(atom.variable)
-        if self.variables.domains[position].kind == "bool" and len(atom.values) == 1:
+        domain = self.variables.domains[position]
+        if domain.kind == "bool" and len(atom.values) == 1:
             return self.input_starts[3 if (1 in atom.values) == holds else 4] + position
         value = self.quantity(f.Value(atom.variable))
-        tests = [
-            self.node("==" if holds else "!=", (value.row, self.number(each)))
-            for each in sorted(atom.values)
-        ]
-        return self.or_unknown(self.combine("or" if holds else "and", tests), value.unknown)
+        runs = itertools.groupby(domain.values, atom.values.__contains__)
+        wanted = [list(run) for inside, run in runs if inside == holds]
+        tests = [between(run[0], run[-1]) for run in wanted]
+        return self.or_unknown(self.combine("or", tests), value.unknown)
 
     def count(self, atom: f.Count, holds: bool) -> int:
         def at_least(needed: int, sign: bool) -> int:
@@ -113,13 +120,13 @@ class ValuePlanner(Planner):
         return self.node("sum", (top, top, self.node("or", remainders))) if remainders else top
 
     def number(self, value: int | Fraction) -> int:
-        self.peak = max(self.peak, math.ceil(abs(value)))
+        self.peak = max(self.peak, abs(int(value)))
         return int(value) if value in (0, 1) else self.node("number", (ZERO,), value)
 
     def quantity(self, term: f.Term) -> _Quantity:
         match term:
             case f.Number(value):
-                return _Quantity(self.number(value), math.ceil(abs(value)), frozenset())
+                return _Quantity(self.number(value), abs(int(value)), frozenset())
             case f.Value(name):
                 position = self.position(name)
                 domain = self.variables.domains[position]

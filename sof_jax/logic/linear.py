@@ -36,7 +36,7 @@ def _weights(term: Term) -> dict[Term, Fraction]:
             if len(varying) > 1:
                 factors, denominators = zip(*map(_numerator, varying), strict=True)
                 return {Product(factors): scale / math.prod(denominators)}
-            return {each: scale * w for each, w in (*varying, {UNIT: Fraction(1)})[0].items()}
+            return {t: scale * w for t, w in varying[0].items()} if varying else {UNIT: scale}
         case Power(base, exponent):
             base, denominator = _numerator(_weights(base))
             return {Power(base, exponent): Fraction(1, denominator**exponent)}

@@ -11,7 +11,7 @@ import abc
 import weakref
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any, ClassVar, NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -50,11 +50,11 @@ class Plan(NamedTuple):
         return blocks[-1]
 
 
+_PLANS: weakref.WeakKeyDictionary[Rules, dict[type, Plan]] = weakref.WeakKeyDictionary()
+
+
 class Planner(abc.ABC):
     """Plans the connectives. Subclasses plan the atoms, from inputs of their own choice."""
-
-    _plans: ClassVar[weakref.WeakKeyDictionary[Rules, dict[type, Plan]]]
-    _plans = weakref.WeakKeyDictionary()
 
     def __init__(self, rules: Rules) -> None:
         self.rules = rules
@@ -68,7 +68,7 @@ class Planner(abc.ABC):
     @classmethod
     def plan(cls, rules: Rules) -> Plan:
         """The plan of the rules' violations, kept for as long as the rules live."""
-        plans = cls._plans.setdefault(rules, {})
+        plans = _PLANS.setdefault(rules, {})
         if cls not in plans:
             plans[cls] = cls(rules)._plan()
         return plans[cls]
@@ -185,7 +185,8 @@ class Planner(abc.ABC):
             by_arity = levels[self._heights[row], operation]
             by_arity[1 << (len(operands) - 1).bit_length()].append((row, operands, parameter))
         for (_, operation), by_arity in sorted(levels.items()):
-            widest, members = max(by_arity), []
+            widest = max(by_arity)
+            members: list[Any] = []
             for arity in sorted(by_arity, reverse=True):
                 if len(by_arity[arity]) * (widest - arity) > _CHEAP_PADDING:
                     yield operation, members
@@ -202,7 +203,7 @@ def _flatten(formula: Formula, holds: bool, conjunctive: bool) -> list[tuple[For
         if type(formula) is Not:
             pending.append((formula.operand, not holds))
         elif type(formula) is (And if conjunctive == holds else Or):
-            pending += [(operand, holds) for operand in formula.operands]  # type: ignore[union-attr]
+            pending += [(operand, holds) for operand in formula.operands]
         else:
             found.append((formula, holds))
     return found[::-1]
