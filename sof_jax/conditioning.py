@@ -11,9 +11,9 @@ from sof_jax import densities
 from sof_jax.constraints.base import Constraint
 from sof_jax.constraints.region import Region
 from sof_jax.constraints.rolled import rolled
+from sof_jax.constraints.tracing import precisely_jitted
 from sof_jax.distributions import Distribution, Independent, Mixture, arguments, pairs
 from sof_jax.distributions.factored import Factored
-from sof_jax.distributions.numerics import jitted
 from sof_jax.distributions.tables import Table
 
 
@@ -73,7 +73,7 @@ def _is_within(c: Constraint, other: Constraint) -> bool:
     return arguments.equal(c, other) is True or arguments.equal(c.unclamped()[0], other) is True
 
 
-@functools.partial(jitted, static=("same_rules",))
+@functools.partial(precisely_jitted, static=("same_rules",))
 def _posterior(f: Mixture, c: Constraint, same_rules: bool) -> Array:
     """Each component's weight, times the probability that it gives to the models."""
     return f.log_weights + pairs.log_overlap(

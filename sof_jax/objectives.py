@@ -20,11 +20,12 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
+from sof_jax.constraints.tracing import precisely_jitted
 from sof_jax.densities import pairs as continuous
 from sof_jax.distributions import arguments
 from sof_jax.distributions import pairs as discrete
 from sof_jax.distributions.base import TooManyModels
-from sof_jax.distributions.numerics import jitted, override, round_into
+from sof_jax.distributions.numerics import override, round_into
 
 
 def fisher_rao(
@@ -133,7 +134,7 @@ def _l2(pair: _Pair) -> Array:
     return _distance(*pair.log_squared_norms(), pair.log_overlap(1, 1))
 
 
-@jitted
+@precisely_jitted
 def _distance(pp: Array, qq: Array, pq: Array) -> Array:
     """`|p - q|` from the logs of the inner products."""
     impossible = (pp == -jnp.inf) | (qq == -jnp.inf)
@@ -185,7 +186,7 @@ def _continuous_pair(p: Any, q: Any, **sampling: Any) -> _Pair:
     )
 
 
-@functools.partial(jitted, static=("objective", "num_samples", "same_rules"))
+@functools.partial(precisely_jitted, static=("objective", "num_samples", "same_rules"))
 def _evaluate_discrete(
     objective: Callable[[_Pair], Array],
     target: Any,

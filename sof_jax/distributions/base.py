@@ -8,12 +8,14 @@ from typing import Any, ClassVar, NamedTuple, Self
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array
 from jax.typing import ArrayLike
 
 from sof_jax.constraints import weights as slots
 from sof_jax.constraints.base import Constraint, Listing, or_no_value
-from sof_jax.distributions.numerics import finite, jitted, round_into
+from sof_jax.constraints.tracing import precisely_jitted
+from sof_jax.distributions.numerics import finite, round_into
 from sof_jax.logic.variables import Variables
 
 
@@ -137,19 +139,19 @@ class Distribution(abc.ABC):
         """Exact samples: `[*shape, *batch, variables]`."""
         return _sample(self, key, (shape,) if isinstance(shape, int) else tuple(shape))
 
-    @jitted
+    @precisely_jitted
     def marginals(self) -> Array:
         """The probability that each logit stands for: of true, or of a softmax's value."""
         flat = self.slot_marginals()[..., self.variables.num_booleans :]
         return self.shaped_like_logits(round_into(flat, 0, 1))
 
-    @jitted
+    @precisely_jitted
     def mode(self) -> Array:
         """The most probable assignment: `[*batch, variables]`."""
         rows = self.listed_for("mode", "`marginals()` and `sample(key)` work at any size")
         return rows.pick(rows.log_probs)
 
-    @jitted
+    @precisely_jitted
     def entropy(self) -> Array:
         """The entropy in nats: `[*batch]`."""
         rows = self.listed_for("entropy", "average `-log_prob(sample(key, (n,)))` to estimate it")
@@ -165,7 +167,7 @@ class Distribution(abc.ABC):
         return rows
 
 
-_sample = jitted(lambda self, key, shape: self.draw(key, shape), ("shape",))
+_sample = precisely_jitted(lambda self, key, shape: self.draw(key, shape), ("shape",))
 
 
 def as_variables(variables: Any) -> Variables:
@@ -181,13 +183,19 @@ def as_variables(variables: Any) -> Variables:
     return variables
 
 
+def on_host(x: Any) -> np.ndarray | None:
+    """The values of `x`, for checking, if this process can see them now."""
+    is_hidden = any(
+        isinstance(leaf, jax.core.Tracer) or not getattr(leaf, "is_fully_addressable", True)
+        for leaf in jax.tree.leaves(x)
+    )
+    return None if is_hidden else np.asarray(x)
+
+
 def as_weights(weights: ArrayLike) -> Array:
-    """Checks relative weights, if their values are known."""
-    with jax.ensure_compile_time_eval():
-        weights = slots.as_float(weights)
-        if not isinstance(weights, jax.core.Tracer) and (weights < 0).any():
-            raise ValueError("Weights must not be negative: pass probabilities, not logits.")
-    return weights
+    if (values := on_host(weights)) is not None and (values < 0).any():
+        raise ValueError("Weights must not be negative: pass probabilities, not logits.")
+    return slots.as_float(weights)
 
 
 def broadcast_batches(first: tuple[int, ...], second: tuple[int, ...]) -> tuple[int, ...]:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from typing import Any, Self
 
 import jax
@@ -13,8 +14,9 @@ from sof_jax.constraints import weights as slots
 from sof_jax.constraints.base import Constraint
 from sof_jax.constraints.everything import Everything
 from sof_jax.constraints.rolled import roll, rolled
+from sof_jax.constraints.tracing import precisely_jitted
 from sof_jax.distributions.base import Distribution, Rows, as_variables, broadcast_batches
-from sof_jax.distributions.numerics import finite, jitted, round_into
+from sof_jax.distributions.numerics import finite, override, round_into
 from sof_jax.distributions.tables import Table
 from sof_jax.logic.variables import NO_VALUE, Variables
 
@@ -113,9 +115,9 @@ class Factored(Distribution):
         unseen, _ = jax.lax.while_loop(lambda state: state[1], witness, (doubtful, doubtful.any()))
         return (weights != -jnp.inf) & ~unseen
 
-    @jitted
+    @precisely_jitted
     def log_prob(self, x: ArrayLike) -> Array:
-        return self._log_density(jnp.asarray(x)) + jnp.where(self.support.contains(x), 0, -jnp.inf)
+        return override(~self.support.contains(x), -jnp.inf, self._log_density(jnp.asarray(x)))
 
     def _log_density(self, x: Array) -> Array:
         """`log_prob` for models. A matrix product serves many assignments and examples at once."""
@@ -124,12 +126,10 @@ class Factored(Distribution):
         if self.present is not None:
             known = known | ~self.present
         weights = self.weights
-        dot = lambda values: jnp.einsum(  # noqa: E731
-            "...s,...s->...", taken.astype(weights.dtype), values, precision="highest"
-        )
-        possible = known.all(-1) & (dot((weights == -jnp.inf).astype(weights.dtype)) == 0)
+        dot = functools.partial(jnp.einsum, "...s,...s->...", taken.astype(weights.dtype))
+        is_ruled_out = ~known.all(-1) | (dot((weights == -jnp.inf).astype(weights.dtype)) > 0)
         log_density = dot(finite(weights)) - finite(self.log_normalizer())
-        return log_density + jnp.where(possible, 0, -jnp.inf)
+        return override(is_ruled_out, -jnp.inf, log_density)
 
     def draw(self, key: Array, shape: tuple[int, ...]) -> Array:
         weights = self.support.broadcast(self.weights)
@@ -141,11 +141,11 @@ class Factored(Distribution):
     def is_impossible(self) -> Array:
         return self.log_normalizer() == -jnp.inf
 
-    @jitted
+    @precisely_jitted
     def mode(self) -> Array:
         return self.support.best_model(self.weights)
 
-    @jitted
+    @precisely_jitted
     def entropy(self) -> Array:
         log_normalizer, marginals = self.moments()
         return round_into(finite(log_normalizer) - (marginals * finite(self.weights)).sum(-1), 0)
@@ -204,7 +204,7 @@ class Independent(Factored):
     def possible_slots(self, marginals: Array, costs: Array) -> Array:
         return self.weights != -jnp.inf
 
-    @jitted
+    @precisely_jitted
     def log_prob(self, x: ArrayLike) -> Array:
         """The log-probability of assignments `[..., variables]`; a `NO_VALUE` is summed out."""
         return self._log_density(jnp.asarray(x))

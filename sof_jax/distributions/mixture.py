@@ -13,9 +13,10 @@ from sof_jax.constraints import weights as slots
 from sof_jax.constraints.base import Constraint
 from sof_jax.constraints.everything import Everything
 from sof_jax.constraints.rolled import Rolled, roll
+from sof_jax.constraints.tracing import precisely_jitted
 from sof_jax.distributions.base import Distribution, Rows, as_weights, broadcast_batches
 from sof_jax.distributions.factored import Factored
-from sof_jax.distributions.numerics import jitted, log_or_impossible, log_softmax
+from sof_jax.distributions.numerics import log_or_impossible, log_softmax
 from sof_jax.logic.variables import Variables
 
 
@@ -69,8 +70,8 @@ class Mixture(Distribution):
     def _discrete(self) -> Distribution:
         if not isinstance(self.components, Distribution):
             raise ValueError(
-                "This needs discrete variables. A mixture of densities has `log_prob` and `sample`, "
-                "and goes with a region."
+                "This needs discrete variables. A mixture of densities has `log_prob` and "
+                "`sample`, and goes with a region."
             )
         return self.components
 
@@ -88,7 +89,7 @@ class Mixture(Distribution):
             return present
         return present[..., 0, :] if present.shape[-2] == 1 else None
 
-    @jitted
+    @precisely_jitted
     def log_prob(self, x: ArrayLike) -> Array:
         each = self.components.log_prob(jnp.asarray(x)[..., None, :])
         return slots.logsumexp(self.log_weights + each)

@@ -1,28 +1,11 @@
 """Arithmetic on log-probabilities that may be -inf, with no NaN in any derivative."""
 
-import functools
-from collections.abc import Callable
-from typing import Any, TypeVar, cast
-
 import jax
 import jax.numpy as jnp
 from jax import Array
 from jax.typing import ArrayLike
 
 from sof_jax.constraints import weights as slots
-
-Function = TypeVar("Function", bound=Callable[..., Any])
-
-
-def jitted(function: Function, static: tuple[str, ...] = ()) -> Function:
-    """`jax.jit`, inside which batch axes broadcast even if the caller forbids rank promotion."""
-
-    @functools.wraps(function)
-    def broadcasting(*args: Any, **kwargs: Any) -> Any:
-        with jax.numpy_rank_promotion("allow"):
-            return function(*args, **kwargs)
-
-    return cast(Function, jax.jit(broadcasting, static_argnames=static))
 
 
 def finite(x: Array) -> Array:

@@ -100,9 +100,8 @@ def _factored_overlap(p: Factored, q: Factored, a: float, b: float, route: Route
             total = p.support.log_partition(weights + _clamp_of(q))
         else:
             return None
-    if a:
-        total = total - a * finite(p.log_normalizer())
-    return total - b * finite(q.log_normalizer())
+    normalizers = b * finite(q.log_normalizer()) + (a * finite(p.log_normalizer()) if a else 0)
+    return override(total == -jnp.inf, -jnp.inf, total - normalizers)
 
 
 def _factored_kl(p: Factored, q: Factored) -> Array:

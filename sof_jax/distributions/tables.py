@@ -14,14 +14,16 @@ from sof_jax.constraints import weights as slots
 from sof_jax.constraints.base import Constraint, Listing
 from sof_jax.constraints.everything import all_assignments, space_size, strides
 from sof_jax.constraints.rolled import roll
+from sof_jax.constraints.tracing import precisely_jitted
 from sof_jax.distributions.base import (
     Distribution,
     Rows,
     as_variables,
     as_weights,
     broadcast_batches,
+    on_host,
 )
-from sof_jax.distributions.numerics import jitted, log_or_impossible, log_softmax
+from sof_jax.distributions.numerics import log_or_impossible, log_softmax, override
 from sof_jax.logic.variables import NO_VALUE, Variables
 
 
@@ -40,7 +42,7 @@ class Table(Distribution):
         self.mask = mask
 
     @staticmethod
-    @jitted
+    @precisely_jitted
     def of(distribution: Distribution) -> Table:
         """Any distribution that is small enough, written out."""
         cure = "join the rules with `+`, compile them together and condition the logits once"
@@ -66,7 +68,7 @@ class Table(Distribution):
         listed = all_assignments(self.variables) if self.assignments is None else self.assignments
         return Rows(listed, jnp.broadcast_to(log_probs, shape))
 
-    @jitted
+    @precisely_jitted
     def log_prob(self, x: ArrayLike) -> Array:
         x = jnp.asarray(x)
         self.variables.check_width(x.shape, len(self.variables), "values")
@@ -74,7 +76,7 @@ class Table(Distribution):
             x = jnp.where(self.present, x, NO_VALUE)
         assignments, log_probs = self.rows()
         matches = (x[..., None, :] == assignments).all(-1)
-        return (log_probs + jnp.where(matches, 0, -jnp.inf)).max(-1)
+        return override(~matches, -jnp.inf, log_probs).max(-1)
 
     def draw(self, key: Array, shape: tuple[int, ...]) -> Array:
         rows = self.rows()
@@ -83,7 +85,7 @@ class Table(Distribution):
     def slot_marginals(self) -> Array:
         assignments, log_probs = self.rows()
         taken = slots.indicators(self.variables, assignments).astype(log_probs.dtype)
-        return jnp.einsum("...r,...rs->...s", jnp.exp(log_probs), taken, precision="highest")
+        return jnp.einsum("...r,...rs->...s", jnp.exp(log_probs), taken)
 
     def is_impossible(self) -> Array:
         return (self.logits == -jnp.inf).all(-1)
@@ -93,7 +95,7 @@ class Table(Distribution):
         held = {name: x for name in trailing if (x := getattr(self, name)) is not None}
         return self.replace(**{name: roll(x, rank, trailing[name]) for name, x in held.items()})
 
-    @jitted
+    @precisely_jitted
     def restricted(self, present: Array) -> Table:
         if self.present is not None:
             return self
@@ -101,7 +103,7 @@ class Table(Distribution):
         padded = jnp.where(present[..., None, :], assignments, NO_VALUE)
         return Table(self.variables, *_merge(padded, log_probs), present)
 
-    @jitted
+    @precisely_jitted
     def conditioned(self, constraint: Constraint) -> Self:
         """The same, with no mass on the rows that are not models."""
         assignments, log_probs = self.rows()
@@ -128,7 +130,7 @@ class Joint(Table):
         variables.check_width(logits.shape, space_size(variables), "logits, one per assignment,")
         super().__init__(variables, None, logits)
 
-    @jitted
+    @precisely_jitted
     def log_prob(self, x: ArrayLike) -> Array:
         taken = slots.indicators(self.variables, x)
         known = slots.per_variable(jnp.any, self.variables, taken).all(-1)
@@ -139,7 +141,7 @@ class Joint(Table):
         found = jnp.take_along_axis(
             jnp.array(log_probs, ndmin=ndim), jnp.array(ranks[..., None], ndmin=ndim), axis=-1
         )
-        return found[..., 0] + jnp.where(known, 0, -jnp.inf)
+        return override(~known, -jnp.inf, found[..., 0])
 
 
 class Weighted(Table):
@@ -157,10 +159,10 @@ class Weighted(Table):
 
     def __init__(self, variables: Any, assignments: ArrayLike, weights: ArrayLike) -> None:
         variables, weights = as_variables(variables), as_weights(weights)
-        if not isinstance(assignments, jax.core.Tracer):
-            _check_values(variables, np.asarray(assignments))
-        assignments = jnp.asarray(assignments)
+        values, assignments = on_host(assignments), jnp.asarray(assignments)
         variables.check_width(assignments.shape, len(variables), "values")
+        if values is not None:
+            _check_values(variables, values)
         if assignments.ndim < 2 or weights.shape[-1:] != assignments.shape[-2:-1]:
             raise ValueError(
                 "Expected assignments [..., rows, variables] and weights [..., rows], got shapes "
@@ -171,7 +173,6 @@ class Weighted(Table):
 
 
 def _check_values(variables: Variables, assignments: np.ndarray) -> None:
-    variables.check_width(assignments.shape, len(variables), "values")
     digits = assignments - variables.lows
     if (stray := np.argwhere((digits < 0) | (digits >= variables.sizes) | (digits % 1 != 0))).size:
         name, values = variables.names[stray[0, -1]], variables.domains[stray[0, -1]].values
@@ -181,7 +182,7 @@ def _check_values(variables: Variables, assignments: np.ndarray) -> None:
         )
 
 
-@jitted
+@precisely_jitted
 def _merge(assignments: Array, logits: Array) -> tuple[Array, Array]:
     """Moves the mass of equal rows into one of them."""
     rows = logits.shape[-1]
