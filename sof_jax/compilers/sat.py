@@ -7,8 +7,7 @@ import functools
 import itertools
 import math
 from collections.abc import Iterable, Mapping, Sequence
-
-from pysat.solvers import Solver
+from typing import Any
 
 from sof_jax.compilers import translation
 from sof_jax.compilers.race import OverBudget
@@ -131,7 +130,7 @@ def forced_values(rules: Rules, formulas: list[Formula]) -> dict[str, int]:
     for formula in formulas:
         with contextlib.suppress(OverBudget):  # What the others force is forced all the same.
             cnf.require([formula])
-    with Solver(name=SOLVER, bootstrap_with=cnf.clauses) as solver:
+    with _solver(cnf) as solver:
         if (found := _solve(solver, [])) is False:
             raise conflict(rules)
         model = set(solver.get_model()) if found else set()
@@ -160,7 +159,7 @@ def conflict(rules: Rules) -> ValueError:
     names = {cnf.fresh(): rule.name for rule in rules.rules}
     for selector, rule in zip(names, rules.rules, strict=True):
         cnf.require(rule.instances, unless=[-selector])
-    with Solver(name=SOLVER, bootstrap_with=cnf.clauses) as solver:
+    with _solver(cnf) as solver:
         needed, untried = list[int](), list(names)
         if _solve(solver, untried) is False:
             untried = sorted(solver.get_core())
@@ -177,6 +176,12 @@ def conflict(rules: Rules) -> ValueError:
     return ValueError(f"The rules are unsatisfiable: they have no model. {cure}:{listed}{more}")
 
 
-def _solve(solver: Solver, assumptions: list[int]) -> bool | None:
+def _solver(cnf: Cnf) -> Any:
+    from pysat.solvers import Solver  # Most compiles never need it, and it is slow to load.
+
+    return Solver(name=SOLVER, bootstrap_with=cnf.clauses)
+
+
+def _solve(solver: Any, assumptions: list[int]) -> bool | None:
     solver.conf_budget(_CONFLICTS)
     return solver.solve_limited(assumptions)

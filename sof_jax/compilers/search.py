@@ -16,10 +16,11 @@ from sof_jax.logic.rules import Rules
 # Costs are in two-input operations of the circuit, and work is in elements that PySDD makes.
 _LEVEL_COST = 4  # What one more level adds to the time of an evaluation.
 _NEGLIGIBLE_COST = 300  # Below this, the time of an evaluation is mostly overhead.
+_SMALL_COST = 2_000
 _MOST_TO_MINIMIZE = 4_000
 _LEAST_WORK = 20_000  # Some hundredths of a second.
 _MOST_SPARE_WORK = 300_000  # For each rival, once a circuit is in hand.
-_HARMLESS_VALUES = 64  # A diagram over so few values cannot explode.
+_FEW_VALUES = 64  # A diagram over so few cannot explode, and often is one of thousands to compile.
 
 
 class _Result(NamedTuple):
@@ -42,7 +43,7 @@ def _search(problem: Problem) -> _Result:
     """Min-fill has a short try alone. Unless that gives a near-perfect circuit, all vtrees race."""
     rules, favourite = problem.rules, vtree.by_elimination(problem.scopes)
     budget = _LEAST_WORK + 50 * sum(map(len, problem.scopes))
-    if _num_values(problem) <= _HARMLESS_VALUES:
+    if _num_values(problem) <= _FEW_VALUES:
         finishers = race.alone(_attempt(problem, favourite), budget)
     else:
         finishers = race.race([_attempt(problem, favourite)], budget)
@@ -89,7 +90,8 @@ def _num_values(problem: Problem) -> int:
 
 def _good_enough(problem: Problem) -> int:
     """No circuit is much smaller than a few operations for each value that it mentions."""
-    return max(_NEGLIGIBLE_COST, 3 * _num_values(problem))
+    values = _num_values(problem)
+    return _SMALL_COST if values <= _FEW_VALUES else max(_NEGLIGIBLE_COST, 3 * values)
 
 
 def _pose(rules: Rules, formulas: list[Formula]) -> Problem:
