@@ -1,6 +1,7 @@
 """Every kind of constraint and of distribution, each beside its enumeration."""
 
 import functools
+import os
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -17,6 +18,11 @@ FORMULAS = {
     "a or e == z": lambda a, b, e, n: (a == 1) | (e == 2),
     "b and e != y": lambda a, b, e, n: (b == 1) & (e != 1),
 }
+
+
+def if_exhaustive(*parameters):
+    """Test parameters for `SOF_EXHAUSTIVE=1` runs, which spend ten more minutes compiling."""
+    return parameters if os.environ.get("SOF_EXHAUSTIVE") else ()
 
 
 class World(NamedTuple):

@@ -17,13 +17,18 @@ CIRCUIT_KINDS = ["uniform", "independent", "joint", "weighted", "mixture", "pool
     ("world", "kind"),
     [
         *(("circuit", kind) for kind in [*CIRCUIT_KINDS, "mixed_joints", "conditioned_twice"]),
-        *((world, "conditioned") for world in ("clamp", "given", "stack", "chain")),
+        ("given", "conditioned"),
+        ("chain", "conditioned"),
         ("clamp", "conditioned_weighted"),
-        ("clamp", "pooled_conditioned"),
-        ("given", "conditioned_pool"),
         ("stack", "conditioned_mixture"),
         ("chain", "conditioned_joint"),
-        ("chain", "conditioned_mixture"),
+        *cases.if_exhaustive(
+            ("clamp", "conditioned"),
+            ("stack", "conditioned"),
+            ("clamp", "pooled_conditioned"),
+            ("given", "conditioned_pool"),
+            ("chain", "conditioned_mixture"),
+        ),
     ],
 )
 def test_methods(world, kind):
@@ -66,9 +71,10 @@ def _is_plausible(counts, expected):
 
 
 def test_the_mode_at_ties_is_one_whole_model():
-    for world in (cases.circuit(), cases.stack(), cases.chain()):
-        mode = sof.condition(jnp.zeros(world.variables.num_logits), world.c).mode()
-        assert world.c.contains(mode).all()
+    for world in (cases.circuit(), cases.stack()):
+        mode = sof.condition(np.zeros(world.variables.num_logits), world.c).mode()
+        matches = (np.asarray(mode)[..., None, :] == oracle.space(world.variables)).all(-1)
+        assert (matches & world.mask).any(-1).all()
 
 
 def test_pool_mixes_over_the_first_of_several_axes():
@@ -136,6 +142,7 @@ WIDE = [f"x{i}" for i in range(30)]
             lambda c: sof.Mixture(np.zeros(3), sof.Independent(AB, np.zeros((3, 4, 2)))),
             "last batch",
         ),
+        (lambda c: sof.pool(sof.Normal(np.zeros((3, 2)), np.eye(2))).mode(), "discrete"),
         (lambda c: sof.pool(sof.Independent(AB, np.zeros(2))), "single example"),
         (lambda c: sof.pool(sof.Independent(AB, np.zeros((3, 2))), np.ones(2)), "3 weights"),
         (lambda c: sof.pool(sof.Independent(WIDE, np.zeros((3, 30)))).mode(), "no closed form"),

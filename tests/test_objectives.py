@@ -54,6 +54,7 @@ EDGES = [
     ("circuit", sof.condition, sof.condition),
     ("clamp", rules, bare),
     ("chain", rules, bare),
+    *cases.if_exhaustive(("circuit", sof.condition, bare)),
 ]
 at_the_edges = pytest.mark.parametrize(("world", "target", "f"), EDGES)
 
@@ -112,7 +113,9 @@ def test_a_nan_logit_spoils_its_own_example_only(world, target, f):
         assert np.array_equal(gradients[:, 1:], clean_gradients[:, 1:])
 
 
-@pytest.mark.parametrize(("target", "f"), [(rules, bare), (rules, sof.condition)])
+@pytest.mark.parametrize(
+    ("target", "f"), [(rules, bare), *cases.if_exhaustive((independent, sof.condition))]
+)
 def test_nan_in_padding_changes_nothing(target, f):
     world = cases.chain()
     x, y = random_logits(world, 0), random_logits(world, 1)
@@ -255,7 +258,7 @@ def test_equal_constraints_may_come_through_jit_separately():
     cases.assert_close(jax.jit(sof.l2)(first, second), oracle.l2(p, q))
 
 
-@pytest.mark.parametrize("name", ["kl", "fisher_rao", "total_variation"])
+@pytest.mark.parametrize("name", ["kl", *cases.if_exhaustive("fisher_rao", "total_variation")])
 def test_large_pairs_are_estimated_only_with_a_key(name):
     world, kind = cases.circuit(), cases.KINDS["mixture"]
     x, z = random_logits(world, 0), kind.parameters(world, 2)

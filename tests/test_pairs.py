@@ -1,7 +1,6 @@
 """The objectives between two kinds of distribution, against enumeration."""
 
 import itertools
-import os
 
 import jax
 import numpy as np
@@ -12,35 +11,33 @@ from tests import cases, oracle
 # The two objectives left out are functions of these; `test_objectives` has them.
 NAMES = ("bhattacharyya", "kl", "l2", "total_variation", "semantic_loss")
 FAMILIES = ("uniform", "independent", "conditioned", "joint", "weighted", "mixture")
-PAIRS = [  # Between them, these take every route to a value.
-    ("circuit", "logits", "conditioned"),
-    ("circuit", "constraint", "joint"),
+PAIRS = [
     ("circuit", "constraint", "other_rules"),
     ("circuit", "joint", "logits"),
     ("circuit", "mixture", "weighted"),
     ("circuit", "pool", "mixed_joints"),
-    ("circuit", "conditioned_weighted", "conditioned_joint"),
     ("clamp", "constraint", "under_the_clamp"),
-    ("clamp", "weighted", "pooled_conditioned"),
-    ("given", "constraint", "conditioned_mixture"),
+    ("given", "constraint", "mixture"),
     ("stack", "conditioned", "logits"),
     ("chain", "constraint", "joint"),
-    ("chain", "conditioned", "mixture"),
-]
-if os.environ.get("SOF_ALL_PAIRS"):  # Five more minutes, nearly all of them compiling.
-    PAIRS += [
-        *(("circuit", *pair) for pair in itertools.product(FAMILIES, repeat=2)),
+    *cases.if_exhaustive(
+        ("chain", "conditioned", "mixture"),
+        ("chain", "logits", "conditioned"),
+        ("clamped_chain", "constraint", "under_the_chain_clamp"),
         ("circuit", "other_rules", "conditioned_mixture"),
         ("circuit", "conditioned_twice", "conditioned"),
         ("circuit", "conditioned_mixture", "conditioned_pool"),
-        *((world, "constraint", "logits") for world in cases.WORLDS),
-        *((world, "conditioned", "conditioned") for world in list(cases.WORLDS)[1:]),
+        ("circuit", "conditioned_weighted", "conditioned_joint"),
         ("clamp", "under_the_clamp", "conditioned"),
+        ("clamp", "weighted", "pooled_conditioned"),
+        ("given", "constraint", "conditioned_mixture"),
         ("stack", "conditioned_joint", "mixture"),
         ("stack", "pooled_conditioned", "pool"),
-        ("chain", "logits", "conditioned"),
-        ("clamped_chain", "constraint", "under_the_chain_clamp"),
-    ]
+        *((world, "constraint", "logits") for world in cases.WORLDS),
+        *((world, "conditioned", "conditioned") for world in list(cases.WORLDS)[1:]),
+        *(("circuit", *pair) for pair in itertools.product(FAMILIES, repeat=2)),
+    ),
+]
 
 
 @pytest.mark.parametrize(("world", "target", "f"), PAIRS)

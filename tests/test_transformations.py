@@ -22,7 +22,7 @@ def logits_for(world, *batch_shape, seed=0):
     return np.random.default_rng(seed).normal(size=shape).astype(np.float32)
 
 
-@pytest.mark.parametrize("world", cases.WORLDS)
+@pytest.mark.parametrize("world", ["stack", "chain", *cases.if_exhaustive("circuit", "given")])
 def test_vmap_and_jvp(world):
     world = cases.WORLDS[world]()
     x, tangent = (logits_for(world, 2, cases.BATCH, seed=seed) for seed in range(2))

@@ -7,6 +7,7 @@ from typing import Any, Self
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array
 from jax.typing import ArrayLike
 
@@ -16,7 +17,7 @@ from sof_jax.constraints.everything import Everything
 from sof_jax.constraints.rolled import roll, rolled
 from sof_jax.constraints.tracing import precisely_jitted
 from sof_jax.distributions.base import Distribution, Rows, as_variables, broadcast_batches
-from sof_jax.distributions.numerics import finite, override, round_into
+from sof_jax.distributions.numerics import finite, override, power, round_into
 from sof_jax.distributions.tables import Table
 from sof_jax.logic.variables import NO_VALUE, Variables
 
@@ -81,11 +82,17 @@ class Factored(Distribution):
     def normalized(self) -> Self:
         return self.replace(held_normalizer=self.log_normalizer())
 
-    def log_mass(self, constraint: Constraint) -> Array:
-        """The log-probability of the models under the logits, before conditioning."""
-        if self.present is None and self.logits is not None:
+    def log_mass(self, constraint: Constraint, exponent: float = 1) -> Array:
+        """`A(exponent * w)` on `constraint`. The exponent is 0, 1/2, 1 or 2."""
+        if self.logits is None or self.present is not None or exponent == 0:
+            is_normalized = exponent == 1 and self.logits is not None
+            total = constraint.log_mass if is_normalized else constraint.log_partition
+            return total(power(self.weights, exponent))
+        if exponent == 1:
             return constraint.log_wmc(self.logits)
-        return constraint.log_mass(self.weights)
+        logits = slots.as_float(self.logits)
+        log_sum = _log_power_sum(self.variables, logits, exponent)
+        return constraint.log_wmc(exponent * logits) + log_sum
 
     def moments(self) -> tuple[Array, Array]:
         """`A(w)` and the probability of each slot."""
@@ -211,3 +218,22 @@ class Independent(Factored):
 
     def restricted(self, present: Array) -> Self:
         return self.replace(support=Everything(self.variables, present))
+
+
+def _log_power_sum(variables: Variables, logits: Array, exponent: float) -> Array:
+    """`log sum_s p(s)^exponent` over all assignments, for an exponent of 1/2 or 2.
+
+    For a sigmoid, `sum sqrt(p) = sqrt(1 + sech(l / 2))` and `sum p^2 = 1 / (1 + sech(l))`.
+    """
+    scale, factor = {0.5: (0.5, 0.5), 2: (1, -1)}[exponent]
+    is_boolean = np.repeat(variables.is_boolean, np.diff(variables.columns))
+    booleans = slots.take(logits, np.flatnonzero(is_boolean))
+    decay = jnp.exp(scale * jnp.where(booleans > 0, -booleans, booleans))
+    total = factor * jnp.log1p(2 * decay / (1 + decay**2)).sum(-1)
+    if is_boolean.all():
+        return total
+    others = variables.without(np.flatnonzero(variables.is_boolean))
+    log_probs = slots.log_probs(others, slots.take(logits, np.flatnonzero(~is_boolean)))
+    return total + jnp.log(slots.per_variable(jnp.sum, others, jnp.exp(exponent * log_probs))).sum(
+        -1
+    )

@@ -86,20 +86,19 @@ def total_variation(p: Distribution, q: Distribution, route: Route) -> Array:
 
 def _factored_overlap(p: Factored, q: Factored, a: float, b: float, route: Route) -> Array | None:
     """`A(a w_p + b w_q) - a A_p - b A_q` on the common support, if that is known."""
-    if p.logits is None and isinstance(q, Independent) and b == 1:
-        total = q.log_mass(p.support)  # These weights are normalised already.
-    elif p is q and p.logits is None:
-        total = p.log_normalizer()
+    if isinstance(p, Independent) or isinstance(q, Independent):
+        support, clamp = q.support if isinstance(p, Independent) else p.support, None
+    elif route.same_rules:
+        support, clamp = p.support, q.support.unclamped()[1]
+    else:
+        return None
+    if p is q:
+        total = p.log_normalizer() if p.logits is None else p.log_mass(support, a + b)
+    elif clamp is None and p.logits is None:
+        total = q.log_mass(support, b)
     else:
         weights = power(p.weights, a) + power(q.weights, b)
-        if isinstance(q, Independent) or p is q:
-            total = p.support.log_partition(weights)
-        elif isinstance(p, Independent):
-            total = q.support.log_partition(weights)
-        elif route.same_rules:
-            total = p.support.log_partition(weights + _clamp_of(q))
-        else:
-            return None
+        total = support.log_partition(weights if clamp is None else weights + clamp)
     normalizers = b * finite(q.log_normalizer()) + (a * finite(p.log_normalizer()) if a else 0)
     return override(total == -jnp.inf, -jnp.inf, total - normalizers)
 
@@ -107,18 +106,14 @@ def _factored_overlap(p: Factored, q: Factored, a: float, b: float, route: Route
 def _factored_kl(p: Factored, q: Factored) -> Array:
     """`<marginals of p, w_p - w_q> - A_p + A_q`, for a `p` within the rules of `q`."""
     log_normalizer, marginals = p.moments()
-    ruled_out = q.weights + _clamp_of(q) == -jnp.inf
+    clamp = q.support.unclamped()[1]
+    ruled_out = (q.weights if clamp is None else q.weights + clamp) == -jnp.inf
     costs = finite(p.weights) - finite(q.weights)
     possible = p.possible_slots(marginals, jnp.where(ruled_out, jnp.inf, costs))
     expected = (jnp.where(possible, marginals, 0) * costs).sum(-1)
     total = expected - finite(log_normalizer) + finite(q.log_normalizer())
     is_infinite = (possible & ruled_out).any(-1) | (log_normalizer == -jnp.inf)
     return override(is_infinite, jnp.inf, round_into(total, 0))
-
-
-def _clamp_of(q: Factored) -> Array | float:
-    mask = q.support.unclamped()[1]
-    return 0.0 if mask is None else mask
 
 
 def _strays_from(p: Independent, constraint: Constraint) -> Array:
