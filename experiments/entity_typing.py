@@ -35,6 +35,7 @@ PUBLISHED = {  # MAP and violations, on TypeNet's own mentions.
 class Settings(reporting.Settings):
     name = "entity_typing"
     percents: tuple[str, ...] = reporting.flag(tuple(PUBLISHED), "The shares of labels to use.")
+    scenarios: tuple[str, ...] = reporting.flag(SCENARIOS, "The scenarios to run.")
     steps: int = reporting.flag(3000, "Training steps; twice as many with all the labels.")
     warmup: int = reporting.flag(600, "Steps before the multipliers move.")
     dual_rate: float = reporting.flag(0.006, "The multipliers' learning rate.")
@@ -183,13 +184,15 @@ def run_scenario(scenario: str, task: Task, settings: Settings) -> dict[str, dic
 def main(settings: Settings) -> dict:
     if not all(0 < float(percent) <= 100 for percent in settings.percents):
         raise ValueError(f"Percents must be above 0 and at most 100, got {settings.percents}.")
+    if unknown := set(settings.scenarios) - set(SCENARIOS):
+        raise ValueError(f"Unknown scenarios {sorted(unknown)}; choose from {SCENARIOS}.")
     entities = typing_data.load(Path(settings.data_dir))
     results: dict[str, dict] = {}
     for percent in settings.percents[:1] if settings.quick else settings.percents:
         task = make_task(entities, float(percent), 1000 if settings.quick else None)
         broken = task.exclusions.broken(task.test.labels)
         results[percent] = {"exclusions": len(task.exclusions), "true": broken.sum(), "rows": {}}
-        for scenario in SCENARIOS:
+        for scenario in settings.scenarios:
             if scenario != "B+S" or len(task.unlabelled):
                 results[percent]["rows"] |= run_scenario(scenario, task, settings)
                 settings.write_json(results)
@@ -224,7 +227,8 @@ def report(results: dict, settings: Settings) -> None:
         ]
         for panel, measure, style in zip(panels, MEASURES, styles, strict=False):
             lines = {name: each[measure] for name, each in curves.items()}
-            plots.lines(panel, curves["B"]["step"][0], lines, xlabel="Step", **style)
+            steps = next(iter(curves.values()))["step"][0]
+            plots.lines(panel, steps, lines, xlabel="Step", **style)
 
 
 if __name__ == "__main__":
