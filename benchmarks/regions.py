@@ -67,12 +67,18 @@ def accepted_points(log_count: int, scrambling: int = 0) -> Array:
     return jnp.asarray(points[(points**2).sum(1) <= 1].T.copy())
 
 
-@jax.jit
 def sobol_mass(mean: Array, scale: Array, points: Array, log_count: int) -> Array:
-    first = (points[0] - mean[:, :1]) * (1 / scale[:, 0, :1])
-    second = (points[1] - mean[:, 1:] - scale[:, 1, :1] * first) * (1 / scale[:, 1, 1:])
-    total = jnp.exp(-(first**2 + second**2) / 2).sum(-1)
-    return total / (2 * np.pi * scale[:, 0, 0] * scale[:, 1, 1] * 2.0**log_count)
+    first = (points[0] - mean[0]) * (1 / scale[0, 0])
+    second = (points[1] - mean[1] - scale[1, 0] * first) * (1 / scale[1, 1])
+    total = jnp.exp(-(first**2 + second**2) / 2).sum()
+    return total / (2 * np.pi * scale[0, 0] * scale[1, 1] * 2.0**log_count)
+
+
+@jax.jit
+def sobol_step(means: Array, scales: Array, *rule: Any) -> Any:
+    """One example at a time, which stays in cache and so is faster than all at once."""
+    step = jax.value_and_grad(sobol_mass, (0, 1))
+    return jax.lax.map(lambda normal: step(*normal, *rule), (means, scales))
 
 
 def with_gradient(function: Any) -> Any:
@@ -87,14 +93,13 @@ def normals(batch: int, sigma: float) -> tuple[Array, Array]:
 def sobol_rows(region: Any) -> Iterator[list[Any]]:
     """Sobol gets the fewest points at which its root-mean-square error in W is within bounds."""
     ours = with_gradient(lambda mean, scale, c: sof.wmc(c, sof.Normal(mean, scale)))
-    theirs = with_gradient(sobol_mass)
     for sigma in SIGMAS:
         sample = normals(64, sigma)
         exact = exact_mass(np.asarray(sample[0], float), sigma)
         error = np.abs(sof.wmc(region, sof.Normal(*sample)) - exact).max()
         for log_count in range(8, 21):
             masses = [
-                sobol_mass(*sample, accepted_points(log_count, k), log_count) for k in range(3)
+                sobol_step(*sample, accepted_points(log_count, k), log_count)[0] for k in range(3)
             ]
             if (sobol_error := np.sqrt(np.mean((np.array(masses) - exact) ** 2))) <= TOLERANCE:
                 break
@@ -104,7 +109,7 @@ def sobol_rows(region: Any) -> Iterator[list[Any]]:
             times = best_times(
                 {
                     "ours": jax.tree_util.Partial(ours, *args, region),
-                    "sobol": jax.tree_util.Partial(theirs, *args, points, log_count),
+                    "sobol": jax.tree_util.Partial(sobol_step, *args, points, log_count),
                 }
             )
             microseconds = [round(1e6 * each) for each in times.values()]

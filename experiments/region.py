@@ -5,7 +5,6 @@ each optimiser, loss and learning rate; then mixtures of normals learn it under 
 """
 
 import dataclasses
-import functools
 import itertools
 from collections.abc import Callable
 from typing import Any
@@ -97,7 +96,8 @@ def learn_normals(region: Any, optimizer: str, loss: str, seeds: Array, steps: i
         start, update = initial(region, seed, ()), OPTIMIZERS[optimizer](rate)
         return learn(lambda params: LOSSES[loss](region, normal(params)), start, update, steps)
 
-    return jax.jit(jax.vmap(jax.vmap(run, (None, 0)), (0, None)))(jnp.array(RATES), seeds)
+    # One rate at a time: a batch takes as long as its narrowest normal.
+    return jax.lax.map(lambda rate: jax.vmap(run, (None, 0))(rate, seeds), jnp.array(RATES))
 
 
 def learn_mixtures(region: Any, size: int, seeds: Array, steps: int) -> Params:
@@ -106,7 +106,7 @@ def learn_mixtures(region: Any, size: int, seeds: Array, steps: int) -> Params:
         update = optax.adam(optax.cosine_decay_schedule(0.03, steps))
         return learn(lambda params: sof.kl(region, mixture(params)), start, update, steps)
 
-    return jax.jit(functools.partial(jax.lax.map, run))(seeds)
+    return jax.lax.map(run, seeds)
 
 
 def main(settings: Settings) -> dict[str, Any]:

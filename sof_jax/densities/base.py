@@ -93,7 +93,7 @@ class Foreign(Density):
         leaves = jax.tree.leaves(source)
         if all(isinstance(leaf, Array | np.ndarray | float) for leaf in leaves):
             self.source = jax.tree_util.Partial(_identity, source)
-        else:  # A fresh function, since `jit` would take an object that it has seen to be unchanged.
+        else:  # A fresh function, or `jit` would take an object it has seen to be unchanged.
             self.source = jax.tree_util.Partial(lambda: source)
         try:
             one = jax.eval_shape(source.log_prob, jnp.zeros(dimension)).shape
@@ -119,8 +119,8 @@ class Foreign(Density):
         source = self.source()
         if not hasattr(source, "sample"):
             raise ValueError(
-                f"This objective is estimated from samples of the target, and {type(source).__name__}"
-                " has no `sample`. Restrict it to a region with `sof.condition`."
+                f"This objective needs samples of the target, and {type(source).__name__} has no "
+                "`sample`. Restrict it to a region with `sof.condition`."
             )
         if "seed" in inspect.signature(source.sample).parameters:  # distrax and TFP
             return source.sample(seed=key, sample_shape=shape)

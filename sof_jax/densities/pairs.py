@@ -72,7 +72,7 @@ class _Pair(NamedTuple):
         p = self.p
         if p.region is None:
             x = jax.lax.stop_gradient(self._samples())
-            # The samples depend on `p`. Importance weights, all equal in value, carry that gradient.
+            # The samples depend on `p`. Importance weights of equal value carry that gradient.
             log_p = p.log_prob(x)
             return total(Integral(log_p - jax.lax.stop_gradient(log_p), statistics(x))).means
         integrand = integrals.product(p.powers(1), self.batch_shape)

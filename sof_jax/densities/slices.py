@@ -11,6 +11,7 @@ from jax import Array
 
 from sof_jax.constraints.region.integrand import Integral, Integrand
 from sof_jax.constraints.region.panels import Rule
+from sof_jax.constraints.tracing import precisely_jitted
 from sof_jax.densities.normal import LOG_ROOT_TAU, Normal
 
 _KNEE = 3.0
@@ -47,8 +48,9 @@ def log_mass(patches: Array, normal: Normal) -> Array:
 
 
 @log_mass.defjvp
+@precisely_jitted  # JAX traces the rule later, outside the caller's settings.
 def _(primals: tuple[Array, Normal], tangents: tuple[Array, Normal]) -> tuple[Array, Array]:
-    """The derivative is the mean of the log-density's, which takes two moments and no reverse pass."""
+    """The mean of the log-density's derivative: it takes two moments, and no reverse pass."""
     normal, change = primals[1], tangents[1]
     value, moments = _integrate(*primals)
     pairs = _pairs(normal.dimension)

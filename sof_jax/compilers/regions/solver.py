@@ -3,6 +3,7 @@
 import functools
 import math
 from collections.abc import Sequence
+from operator import itemgetter
 
 import numpy as np
 import z3
@@ -77,7 +78,7 @@ def enclose(formula: Signs, names: Sequence[str]) -> tuple[np.ndarray, np.ndarra
                 while not interior.reaches(axis, side, reach[side] - step, patient=False):
                     reach[side] -= step
         box[:, axis] = -reach[-1] + 0.0, reach[1]
-        seeds += [pick(interior.points, key=lambda p: p[axis]) for pick in (min, max)]
+        seeds += [pick(interior.points, key=itemgetter(axis)) for pick in (min, max)]
     return box, np.unique(seeds, axis=0)
 
 
@@ -91,7 +92,7 @@ class _Interior:
         self.points: list[list[float]] = []
 
     def reaches(self, axis: int, side: int, limit: float, patient: bool = True) -> bool:
-        """Whether `side * x[axis]` exceeds `limit` somewhere; true if it is impatient and unsure."""
+        """Whether `side * x[axis]` exceeds `limit` somewhere. In doubt, it does."""
         if any(side * point[axis] > limit for point in self.points):
             return True
         solver = z3.SolverFor("QF_NRA")

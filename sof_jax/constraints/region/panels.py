@@ -148,8 +148,7 @@ class Rule:
         """Log-Jacobians, lower ends and lengths, `[nodes, *patch.shape]`, on a tensor grid."""
         values = self.series[patch][None]  # [nodes so far, *patch.shape, *terms to go, d + 2]
         for t in grid:
-            terms = values.shape[1 + patch.ndim]
-            basis = jnp.cos(jnp.arccos(2 * t - 1)[..., None] * np.arange(terms))
+            basis = _chebyshev(2 * t - 1, values.shape[1 + patch.ndim])
             rest = values.shape[2 + patch.ndim :]
             values = jnp.einsum("n...kr,m...k->nm...r", jax.lax.collapse(values, -len(rest)), basis)
             values = values.reshape(-1, *values.shape[2:-1], *rest)
@@ -191,7 +190,7 @@ class Rule:
             (log_measures, self.integrand.energies(*nodes))
         )  # [probes, panels, *batch] and [features, probes, panels, *batch]
         energies = jnp.where(jnp.isnan(energies), jnp.inf, energies)
-        peak = log_measures.max(0) - energies.min(1)
+        least = energies.min(1)
         seen = (log_measures - energies).max(1)
         grid = energies.reshape(len(energies), *[len(self.probes)] * self.axes, *energies.shape[2:])
         within = tuple(range(1, 1 + self.axes))
@@ -204,8 +203,11 @@ class Rule:
         rises, bends = (
             jnp.stack([largest_difference(order, axis) for axis in within], -1) for order in (1, 2)
         )
-        at_most = peak + bends.sum(-1) / 4  # A parabola dips by an eighth of its bend.
-        roughness = jnp.maximum(bends / BEND, (rises / RISE) ** 2)  # It goes as size squared.
+        at_most = log_measures.max(0) - least + bends.sum(-1) / 4  # Twice a parabola's dip.
+        noise = 8 * jnp.finfo(least.dtype).eps * jnp.where(least < jnp.inf, jnp.abs(least), 0)
+        roughness = jnp.maximum(  # It goes as the panel's size squared, down to rounding error.
+            bends / (BEND + noise[..., None]), (rises / (RISE + noise[..., None])) ** 2
+        )
         errors = at_most + jnp.minimum(LOG_ERROR + 8 * jnp.log(roughness.max(-1) + 1e-3), 0)
         worst = jnp.where((errors == errors.max(0))[..., None], roughness, 0).max(0)
         return _Scores(
@@ -272,6 +274,17 @@ def _is_unfinished(scores: _Scores) -> Array:
 
 def _is_negligible(scores: _Scores) -> Array:
     return scores.at_most < scores.at_least.max(0) + LOG_NEGLIGIBLE
+
+
+def _chebyshev(x: Array, terms: int) -> Array:
+    """The first polynomials at `x`, along a new last axis. Each doubles its way up its degree."""
+    x, degrees = x[..., None], np.arange(terms)
+    this, following = jnp.ones_like(x), x
+    for bit in reversed(range((terms - 1).bit_length())):
+        is_odd, between = degrees >> bit & 1 == 1, 2 * this * following - x
+        this = jnp.where(is_odd, between, 2 * this**2 - 1)
+        following = jnp.where(is_odd, 2 * following**2 - 1, between)
+    return this
 
 
 def _single(t: Array) -> list[Array]:
