@@ -1,0 +1,1 @@
+"""What the experiments on text share: corpora, batches and scores."""

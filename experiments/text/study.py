@@ -1,0 +1,116 @@
+"""What the two studies of taggers do alike: their settings, optimisers, training and tables."""
+
+import dataclasses
+import math
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import jax
+import numpy as np
+import optax
+
+import sof_jax as sof
+from experiments import reporting
+from experiments.reporting import flag
+from sof_jax import models, training
+
+Run = dict[str, Any]
+"""One trained network: its `size`, `seed` and `method`, and `scores[decoding][measure]`."""
+
+
+@dataclasses.dataclass(frozen=True)
+class Settings(reporting.Settings):
+    validation: bool = flag(False, "Score on the validation split, to choose the other flags.")
+    vocabulary: int = flag(4000, "The number of embeddings, for words, endings and shapes.")
+    embedding: int = flag(256, "The width of the embeddings.")
+    units: int = flag(128, "The width of each direction of the LSTM.")
+    layers: int = flag(1, "The number of LSTM layers.")
+    dropout: float = flag(0.3, "The share of units dropped.")
+    batch_size: int = flag(8, "The number of labelled examples in a step.")
+    effort: float = flag(30.0, "A run on n examples takes effort * sqrt(n) steps.")
+    learning_rate: float = flag(3e-3, "Adam's first rate. It is half that at step 500.")
+    dual_rate: float = flag(0.05, "The multipliers' learning rate.")
+    warmup: int = flag(100, "The number of steps before the multipliers move.")
+    logic: str = flag("lukasiewicz", "The t-norm of the soft rules.")
+
+    def model(self, outputs: int) -> models.BiLSTM:
+        embedding, units = (8, 8) if self.quick else (self.embedding, self.units)
+        return models.BiLSTM(
+            self.vocabulary, outputs, embedding, units, self.layers, self.dropout, unknown=0.1
+        )
+
+    def optimizers(self, num_rules: int) -> tuple[Any, Any]:
+        """The baseline's optimiser, and the same with multipliers."""
+        primal = optax.adam(lambda step: self.learning_rate / (1 + step / 500))
+        dual = optax.sgd(self.dual_rate, momentum=0.9)
+        warmup = 0 if self.quick else self.warmup
+        return primal, sof.primal_dual(
+            primal, num_rules, dual, warmup=warmup, interval=10, interval_growth=1
+        )
+
+    def steps(self, examples: int) -> int:
+        return 2 if self.quick else math.ceil(self.effort * math.sqrt(examples))
+
+
+def train(
+    settings: Settings,
+    run: Run,
+    model: models.BiLSTM,
+    loss_fn: training.LossFn,
+    optimizer: Any,
+    stream: training.Stream,
+    examples: int,
+) -> Any:
+    """The last parameters of a run. Every method starts from the same ones for a seed."""
+    tokens, lengths = np.zeros((1, 1, 1), np.int32), np.ones(1, np.int32)
+    params = _initialize(model, jax.random.key(run["seed"]), tokens, lengths)
+    steps, label = settings.steps(examples), "size {size:g}, seed {seed}, {method}".format(**run)
+    return training.fit(
+        loss_fn,
+        params,
+        optimizer,
+        stream,
+        steps=steps,
+        seed=run["seed"],
+        report_every=steps,
+        progress=label,
+    ).params
+
+
+_initialize = jax.jit(lambda model, *arguments: model.init(*arguments), static_argnums=0)
+
+
+def plan(settings: Settings, sizes: Sequence[Any], repeated_up_to: float) -> list[tuple[Any, int]]:
+    """The sizes and seeds to run. Sizes past `repeated_up_to` get one seed."""
+    return [
+        (size, seed)
+        for size in sizes
+        for seed in settings.seed_range
+        if size <= repeated_up_to or seed == 0
+    ]
+
+
+def by_size(runs: Sequence[Run], method: str, decoding: str, measure: str) -> dict[Any, np.ndarray]:
+    """A measure's value for each seed, at each size."""
+    found: dict[Any, list[float]] = {}
+    for run in runs:
+        if run["method"] == method:
+            found.setdefault(run["size"], []).append(run["scores"][decoding][measure])
+    return {size: np.array(values) for size, values in found.items()}
+
+
+def table(
+    runs: Sequence[Run],
+    scenarios: Mapping[str, tuple[str, str]],
+    measure: str,
+    title: str,
+    heading: Callable[[Any], str],
+) -> str:
+    """One measure, with a row for each named (method, decoding) and a column for each size."""
+    columns = {name: by_size(runs, *scenario, measure) for name, scenario in scenarios.items()}
+    spec = ",.0f" if "violations" in measure else ".2f"
+    rows = [
+        [name, *(reporting.mean_and_spread(values, spec) for values in column.values())]
+        for name, column in columns.items()
+    ]
+    return reporting.table([title, *map(heading, next(iter(columns.values())))], rows)
