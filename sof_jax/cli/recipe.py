@@ -34,7 +34,7 @@ MANY_INPUTS = 32
 MIN_STEPS, MAX_STEPS, EPOCHS = 1_500, 20_000, 20
 RAMP = 0.2
 """The share of the steps over which the objective's weight rises from 0: labels lead."""
-WARMUP = 0.03
+WARMUP = 0.15
 """The share of the steps before the multipliers first move."""
 
 
@@ -56,7 +56,8 @@ class Recipe:
         cls, chosen: options.Train, rules: Rules, circuit: Constraint | None, data: Dataset
     ) -> "Recipe":
         """Settles what the flags leave open, as `benchmarks.defaults` found best."""
-        can_pool = circuit and circuit.listing() and circuit.count <= data.train.known.all(1).sum()
+        listing = None if circuit is None else circuit.listing()
+        can_pool = listing is not None and np.sum(listing.is_model) <= data.train.known.all(1).sum()
         method, objective = chosen.implied_method, chosen.objective
         if method == "auto":
             method = "objective" if can_pool or len(rules.hidden) else "primal_dual"
@@ -110,7 +111,7 @@ def train(
         Partial(loss_fn, scale, target, units),
         params,
         optimizer,
-        _stream(recipe, circuit, data.train, labelled, seed),
+        _stream(recipe, target, data.train, labelled, seed),
         steps=recipe.steps,
         seed=seed,
         evaluate=evaluate,
@@ -173,9 +174,7 @@ def _build(recipe: Recipe, rules: Rules) -> tuple[Callable[..., Any], Any]:
     return loss_fn, optimizer
 
 
-def _stream(
-    recipe: Recipe, circuit: Constraint | None, rows: Rows, labelled: Rows, seed: int
-) -> training.Stream:
+def _stream(recipe: Recipe, target: Any, rows: Rows, labelled: Rows, seed: int) -> training.Stream:
     """Labelled rows for the label loss and, for the rules, rows of every kind."""
 
     def batches(source: Rows, labels: np.ndarray | None, size: int, seed: int) -> training.Stream:
@@ -187,10 +186,10 @@ def _stream(
     if recipe.method == "none":
         return lambda step: _Step(first(step), None, np.float32(0))
     evidence = None
-    if circuit and recipe.method == "objective" and recipe.objective != "pooled_kl":
+    if isinstance(target, Constraint):
         partly = rows.known.any(1) & ~rows.known.all(1)
         if partly.any():
-            partly[partly] = checking.can_hold(circuit, rows.labels[partly])
+            partly[partly] = checking.can_hold(target, rows.labels[partly])
             evidence = np.where(partly[:, None], rows.labels, NO_VALUE)
     second = batches(rows, evidence, 2 * recipe.batch_size, seed + 1)
     return lambda step: _Step(first(step), second(step), np.float32(step / recipe.steps))

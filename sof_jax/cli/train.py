@@ -53,8 +53,10 @@ def _train(chosen: options.Train) -> None:
 
     plan = recipe.Recipe.of(chosen, rules, circuit, data)
     label_breaches = report.introduce(chosen.data, data, rules, circuit, plan)
-    if (folder.path / run_folder.CHECKPOINTS).exists():
-        print(f"Resuming the run in {folder.path}.")
+    if (folder.path / run_folder.METRICS).exists():
+        print(f"\nThis run has finished before, in {folder.path}. For another, change --seed.")
+    elif (folder.path / run_folder.CHECKPOINTS).exists():
+        print(f"\nResuming the run in {folder.path}.")
     print(flush=True)
 
     def train(plan: recipe.Recipe, name: str, label: str) -> report.Outcome:
@@ -80,7 +82,7 @@ def _train(chosen: options.Train) -> None:
 
 def _reports_per_save(plan: recipe.Recipe) -> int:
     """A save takes about as long as a hundred small steps."""
-    return int(np.clip(15_000 // plan.steps, 1, 10))
+    return int(np.clip(6_000 // plan.steps, 1, 4))
 
 
 def _check_flags(chosen: options.Train) -> None:

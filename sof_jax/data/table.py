@@ -160,8 +160,11 @@ def _find_header(
             raise ValueError(f"{path} is past the limit of {MAX_COLUMNS:,} columns.")
         scratch.write_text(text, encoding="utf-8")
         sniff = f"SELECT Delimiter FROM sniff_csv(?, all_varchar = true, {_DIALECT})"
-        separator = database.execute(sniff, [str(scratch)]).fetchall()[0][0]
-        row = next(csv.reader([text], delimiter=separator, skipinitialspace=True))
+        try:
+            separator = database.execute(sniff, [str(scratch)]).fetchall()[0][0]
+            row = next(csv.reader([text], delimiter=separator, skipinitialspace=True))
+        except (duckdb.Error, csv.Error):  # A title need not be a well-formed row.
+            continue
         names = [name.strip() for name in row]
         score = sum(at is not None for at in match_names(known, list(dict.fromkeys(names))))
         if score > best:
@@ -198,9 +201,10 @@ def _collect(blocks: Iterable[list[Any]], width: int, path: Path) -> np.ndarray:
         for row in rows:
             count += 1
             if row[width - 1] is None or "".join(filter(None, row[width:])).strip():
+                length = len(row) - row.count(None)
                 raise ValueError(
-                    f"{path}, data row {count} (which starts {row[0][:30]!r}) has "
-                    f"{len(row) - row.count(None)} cells, and the header has {width}. {_RAGGED_CURE}"
+                    f"{path}, data row {count} (which starts {row[0][:30]!r}) has {length} cells, "
+                    f"and the header has {width}. {_RAGGED_CURE}"
                 )
         if count * width > MAX_CELLS:
             raise ValueError(f"{path} is past the limit of {MAX_CELLS:,} cells; split it.")
