@@ -8,7 +8,6 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from seqeval.metrics import f1_score
 
 from experiments import ner, srl
 from experiments.text import batches, corpora, scores
@@ -83,7 +82,7 @@ def test_span_f1_matches_seqeval_on_ill_formed_tags_too(prefixes):
     gold = random.choice(tags, (300, 7))
     predicted = np.where(random.random(gold.shape) < 0.2, random.choice(tags, gold.shape), gold)
     bioes = (np.char.replace(np.char.replace(x, "L-", "E-"), "U-", "S-") for x in (gold, predicted))
-    expected = f1_score(*(each.tolist() for each in bioes))
+    expected = pytest.importorskip("seqeval.metrics").f1_score(*(each.tolist() for each in bioes))
     assert scores.span_f1(gold, predicted) == pytest.approx(expected) and 0.5 < expected < 0.9
 
 
