@@ -57,7 +57,7 @@ def kl(target: Any, f: Any, *, key: Array | None = None, num_samples: int | None
     """`sum target * log(target / f)`: +inf, with no gradient, if `f` misses some of the target.
 
     Independent outputs minimise it by matching the target's marginals, which need not satisfy the
-    rules. To enforce them, pool or condition the outputs, or take `fisher_rao`.
+    rules. To enforce them, pool or condition the outputs, or take `semantic_loss`.
     """
     return _evaluate(_kl, target, f, key, num_samples)
 

@@ -27,7 +27,7 @@ def atom(name, value):
 
 def smooth(values):
     """L2 has a corner at its optimum, and its square has none."""
-    return values ** np.array([1, 1, 2, 1])
+    return values * (np.array(NAMES) != "l2") + values**2 * (np.array(NAMES) == "l2")
 
 
 @jax.jit
