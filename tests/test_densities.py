@@ -104,14 +104,12 @@ def test_one_dimension_with_second_derivatives():
         return sof.semantic_loss(region, sof.Normal(mean[None], np.array([[0.5]])))
 
     def exact(mean):
-        return -np.log(stats.norm.cdf([-2, -1, 1, 2], mean, 0.5) @ [-1, 1, -1, 1])
+        return -np.log(stats.norm.cdf([-2, -1, 1, 2], mean[:, None], 0.5) @ [-1, 1, -1, 1])
 
     means = np.array([0, 1.5, 1, 5])
-    curvature = [
-        oracle.slope(lambda s: oracle.slope(lambda t: exact(m + s + t), 1e-3), 1e-3) for m in means
-    ]  # noqa: B023
+    curvature = (exact(means + 1e-3) - 2 * exact(means) + exact(means - 1e-3)) / 1e-6
     found = jax.jit(jax.vmap(lambda m: (loss(m), jax.grad(jax.grad(loss))(m))))(means)
-    assert_allclose(found, [list(map(exact, means)), curvature], atol=2e-4)
+    assert_allclose(found, [exact(means), curvature], rtol=1e-4)
 
 
 @pytest.mark.parametrize(("dimension", "tolerance"), [(3, 3e-5), (5, 1e-2)])
@@ -149,7 +147,7 @@ def test_a_mixture_with_a_narrow_component():
         return values, pullback(jnp.ones(3))[0]
 
     values, slope = jax.jit(with_slope)(0.0)
-    assert_allclose(values, exact(0), atol=1e-4)
+    assert_allclose(values[0], exact(0)[0], atol=2e-4)  # KL takes the fixed rule.
     assert_allclose(values[1:], exact(0)[1:], atol=1e-5)
     assert_allclose(slope, oracle.slope(exact, 1e-4).sum(), atol=1e-3)
 
@@ -168,10 +166,7 @@ class Student:
 
 def test_any_object_with_log_prob():
     centres, widths = np.array([[0.3, 0.4], [0.6, 0.8]]), np.array([0.5, 0.01])
-    with jax.numpy_rank_promotion("allow"):
-        found = {
-            name: getattr(sof, name)(disc(), Student(centres, widths)) for name in ("kl", "l2")
-        }
+    found = {name: getattr(sof, name)(disc(), Student(centres, widths)) for name in ("kl", "l2")}
     for i, (centre, width) in enumerate(zip(centres, widths, strict=True)):
         q = stats.multivariate_t.pdf(POINTS, centre, width**2 * EYE, df=2)
         expected = oracle.objectives(4 / PI, q, WEIGHTS)
@@ -277,13 +272,14 @@ def test_sharded_batches(mode):
     with jax.set_mesh(mesh):
         gradient = jax.jit(step)(region, jax.device_put(means, NamedSharding(mesh, P("batch"))))
     assert gradient.sharding.spec[0] == "batch"
-    by_mass = [
-        [
-            oracle.slope(lambda t: oracle.log_mass(oracle.QUARTER_DISC, m + t * e, EYE / 20), 1e-5)
-            for e in EYE
-        ]  # noqa: B023
-        for m in means
-    ]
+
+    def log_masses(t):
+        shifted = means[:, None] + t * EYE
+        return np.apply_along_axis(
+            lambda m: oracle.log_mass(oracle.QUARTER_DISC, m, EYE / 20), -1, shifted
+        )
+
+    by_mass = oracle.slope(log_masses, 1e-5)
     assert_allclose(gradient, 400 * (means - 4 / 3 / PI) - by_mass, atol=1e-3)
 
 

@@ -100,7 +100,7 @@ def random_formula(rng, names, quantifiers):
 
 def test_random_quantified_formulas_agree_with_z3():
     rng = random.Random(0)
-    formulas = [random_formula(rng, ["x", "y"], 1 + (index % 6 == 5)) for index in range(24)]
+    formulas = [random_formula(rng, ["x", "y"], 1 + (index % 6 == 5)) for index in range(36)]
     # The square at the side keeps every region from being empty.
     box = "real x, y \n y^2 <= 4 \n 3 <= x <= 4 or x^2 <= 4 and "
     regions = sof.stack([sof.compile(box + text) for text, _ in formulas])

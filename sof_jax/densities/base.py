@@ -96,8 +96,8 @@ class Foreign(Density):
         else:  # A fresh function, or `jit` would take an object it has seen to be unchanged.
             self.source = jax.tree_util.Partial(lambda: source)
         try:
-            one = jax.eval_shape(source.log_prob, jnp.zeros(dimension)).shape
-            many = jax.eval_shape(source.log_prob, jnp.zeros((3, *one, dimension))).shape
+            one = _result_shape(source, (dimension,))
+            many = _result_shape(source, (3, *one, dimension))
         except (TypeError, ValueError) as error:
             raise ValueError(_expectation(source, dimension)) from error
         if many != (3, *one):
@@ -125,6 +125,11 @@ class Foreign(Density):
         if "seed" in inspect.signature(source.sample).parameters:  # distrax and TFP
             return source.sample(seed=key, sample_shape=shape)
         return source.sample(key, shape)
+
+
+def _result_shape(source: Any, shape: tuple[int, ...]) -> tuple[int, ...]:
+    with jax.numpy_rank_promotion("allow"):
+        return jax.eval_shape(lambda: source.log_prob(jnp.zeros(shape))).shape
 
 
 def _identity(x: Any) -> Any:

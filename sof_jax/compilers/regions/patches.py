@@ -159,7 +159,8 @@ def _fixed_rule(
         weights = weights * np.abs(slices[..., -2:-1] * slices[..., -1:])
         all_nodes.append(_points(slices, nodes).reshape(-1, dimension))
         all_weights.append(weights.ravel() * volume / weights.sum())
-    return np.concatenate(all_nodes), np.concatenate(all_weights)
+    shuffled = np.random.default_rng(0).permutation(sum(map(len, all_weights)))
+    return np.concatenate(all_nodes)[shuffled], np.concatenate(all_weights)[shuffled]
 
 
 def _box(patches: np.ndarray) -> np.ndarray:

@@ -28,7 +28,7 @@ class Measures(NamedTuple):
     box: np.ndarray  # [2, d]
     mean: np.ndarray  # [d]
     covariance: np.ndarray  # [d, d]
-    nodes: np.ndarray  # [nodes, d]
+    nodes: np.ndarray  # [nodes, d], in an order that spreads the first few over the region.
     weights: np.ndarray  # [nodes]
 
 

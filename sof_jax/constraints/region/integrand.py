@@ -14,7 +14,7 @@ from jax import Array
 from sof_jax.constraints.weights import log_normalize
 
 NODE_BLOCK = 256  # A fixed rule's length is a multiple of this.
-MAX_TERMS_AT_ONCE = 1 << 21
+MAX_TERMS_AT_ONCE = 1 << 22
 
 
 def no_statistics(*nodes: Array) -> tuple[Array, ...]:

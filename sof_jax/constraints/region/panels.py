@@ -20,6 +20,7 @@ from jax import Array
 
 from sof_jax.compilers.regions.tables import gauss_legendre
 from sof_jax.constraints.region.integrand import (
+    MAX_TERMS_AT_ONCE,
     Integral,
     Integrand,
     choose,
@@ -88,7 +89,8 @@ class Rule:
 
             return total(jax.lax.map(one_slot, (panels, ~_is_negligible(final))))
 
-        if not self.integrand.is_smooth:
+        terms = scores.error.size * ORDER[self.axes] ** self.axes
+        if not self.integrand.is_smooth or terms > MAX_TERMS_AT_ONCE:
             return careful()
         return redo_where(_is_unfinished(scores), careful, quick)
 
