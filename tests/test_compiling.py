@@ -91,6 +91,11 @@ SUDOKU = """
 """
 KNOWN_COUNTS = {
     "one of 1000": ("bool x[1000]\nexactly(1, x)", 1000),
+    "overlapping groups of pairs": (
+        "bool x[150]\nforall i, j in 0..149 where i < j and (j < 100 or i >= 90): "
+        "not (x[i] and x[j])",
+        10 + 91 * 51,
+    ),
     "30 of 60": ("bool x[60]\nexactly(30, x)", math.comb(60, 30)),
     "parity": ("bool x[200]\nsum(x) % 2 == 1", 2**199),
     "long xor": ("bool x[2000]\n" + " xor ".join(f"x[{i}]" for i in range(2000)), 2**1999),

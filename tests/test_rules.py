@@ -167,7 +167,8 @@ def test_an_error_gives_its_place_and_cause(text, column, message):
     ("text", "what"),
     [
         ("not " * 5000 + "a", "nesting"),
-        ("(a or " * 5000 + "a" + ")" * 5000, "nesting"),
+        ("(a -> " * 5000 + "a" + ")" * 5000, "nesting"),
+        ("forall i in 0..999: forall j in 0..999: forall k in 0..999: a", "terms"),
         ("n" + " // 2" * 5000 + " == 0", "nesting"),
         ("forall " + ", ".join(f"i{k}" for k in range(5000)) + " in 0..0: a", "nested"),
         ("forall i in 0..10^30: a", "terms"),
@@ -209,6 +210,10 @@ def test_the_deepest_rule_allowed_can_be_used(opening, closing):
     assert sof.compile(deep).count == sof.compile(shallow).count
     with pytest.raises(ValueError, match="nesting"):
         nested(limits.MAX_NESTING - 1)
+
+
+def test_needless_parentheses_are_no_nesting():
+    assert meaning("(" * 500 + "a" + " or b)" * 500) == meaning("a" + " or b" * 500)
 
 
 def test_adding_rules_matches_variables_by_name():
@@ -282,6 +287,7 @@ def test_dimacs_gives_the_rules_that_its_names_spell(read):
 @pytest.mark.parametrize(
     ("text", "message"),
     [
+        ("\n", "is empty"),
         ("p cnf 3 2\n1 -2 0\n", "line 2: The file ends after 1 of its 2"),
         ("p cnf 3 2\n1 -2 0\n2 3", "line 3: .* does not end in 0"),
         ("p cnf 3 1\n1 -2 0\n2 3 0\n", "line 3: .* more follow"),

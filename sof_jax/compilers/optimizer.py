@@ -71,6 +71,7 @@ class Encoding:
         self.booleans, self.signs = np.abs(literals).astype(int), np.sign(literals)
 
     def best_values(self, regrets: np.ndarray) -> np.ndarray | None:
+        regrets = np.where(regrets == 0, -1e-300, regrets)  # The search starts from these values.
         costs = np.bincount(self.booleans, self.signs * regrets, self.solver.size + 1)
         model = self.solver.minimize(costs)
         return None if model is None else model[self.booleans] == (self.signs > 0)
@@ -110,8 +111,8 @@ class _LimitedRC2(RC2):
     num_cores = 0
 
     def add_cost(self, variable: int, cost: float) -> None:
-        if cost:
-            weight = None if np.isinf(cost) else int(min(abs(cost), 1e200) * _WEIGHT_SCALE) + 1
+        weight = None if np.isinf(cost) else int(min(abs(cost), 1e200) * _WEIGHT_SCALE)
+        if weight != 0:
             self.add_clause([-variable if cost > 0 else variable], weight)
 
     def process_core(self) -> None:

@@ -4,13 +4,13 @@ from __future__ import annotations
 
 import functools
 import itertools
-from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 from scipy import sparse
 
+from sof_jax.compilers.exclusions import cover_with_cliques
 from sof_jax.compilers.sat import Cnf
 from sof_jax.compilers.translation import Addend, Part
 from sof_jax.logic.formula import Term
@@ -84,7 +84,7 @@ class Program(Cnf):
         pairs, others = list[list[int]](), list[list[int]]()
         for clause in self.clauses:
             (pairs if len(clause) == 2 == len({*map(abs, clause)}) else others).append(clause)
-        cliques = [clause_row(each, len(each) - 1) for each in _cover_with_cliques(pairs)]
+        cliques = [clause_row(each, len(each) - 1) for each in cover_with_cliques(pairs)]
         return to_matrix([*cliques, *map(clause_row, others), *self.rows], self.size)
 
 
@@ -114,24 +114,3 @@ class _LinearSum(Part):
             ),
         ]
         return holds
-
-
-def _cover_with_cliques(edges: list[list[int]]) -> list[list[int]]:
-    """Maximal cliques, found greedily, that hold every edge between them."""
-    neighbours: dict[int, set[int]] = defaultdict(set)
-    uncovered: dict[int, set[int]] = defaultdict(set)
-    for a, b in edges:
-        for table in neighbours, uncovered:
-            table[a].add(b)
-            table[b].add(a)
-    cliques = []
-    for a, b in edges:
-        if b in uncovered[a]:
-            clique, common = [a, b], neighbours[a] & neighbours[b]
-            while common:
-                clique.append(min(common & uncovered[a] or common))
-                common &= neighbours[clique[-1]]
-            for member in clique:
-                uncovered[member].difference_update(clique)
-            cliques.append(clique)
-    return cliques

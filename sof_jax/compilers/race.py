@@ -68,7 +68,7 @@ def race(
             ready: list[Any] = multiprocessing.connection.wait(list(running), _TICK_SECONDS)
             for connection in ready:
                 lane = running.pop(connection)
-                with connection, contextlib.suppress(EOFError):  # It ran out of memory.
+                with connection, contextlib.suppress(EOFError, OSError):  # It ran out of memory.
                     if isinstance(reply := connection.recv(), Exception):
                         raise reply
                     for finishers[lane] in reply:

@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 from sof_jax.compilers import nnf, race, sat, vtree
 from sof_jax.compilers.diagram import Diagram, Problem
+from sof_jax.compilers.exclusions import merge_exclusions
 from sof_jax.compilers.translation import conjuncts, linear_form
 from sof_jax.logic import algebra
 from sof_jax.logic import formula as f
@@ -33,7 +34,7 @@ def smallest_circuit(rules: Rules) -> nnf.Nnf:
     if not formulas:
         return nnf.NnfBuilder(rules.variables).finish(nnf.TRUE)
     if algebra.FALSE not in formulas:
-        circuit = _search(_pose(rules, formulas)).circuit
+        circuit = _search(_pose(rules, merge_exclusions(formulas))).circuit
         if circuit.root != nnf.FALSE:
             return circuit
     raise sat.conflict(rules)

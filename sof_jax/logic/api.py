@@ -45,6 +45,8 @@ def read(path: source.FilePath, variables: Iterable[str] | Variables | None = No
     """
     with source.naming(path):
         text = source.read_text(path)
+        if not text.strip():
+            raise ValueError("The file is empty.")
         if dimacs.is_dimacs(text):
             return dimacs.parse_dimacs(text, variables)
         return parse(text, variables)

@@ -68,6 +68,7 @@ class _Grounder:
         self.words: list[str] = []
         self.symbols = Symbols()
         self.bound: dict[str, Operand] = {}
+        self.repeats = 1  # How many more times the enclosing quantifiers will come here.
         self.operators = Operators(self.symbols.domains)
 
     def evaluate(self, tree: Tree) -> Any:
@@ -177,17 +178,20 @@ class _Grounder:
     def _bindings(self, binders: Tree, body: Tree) -> Iterator[tuple[Formula, Names]]:
         """Binds each choice of values in turn, and yields its guard and its real variables."""
         *names, where = binders.children
-        outer, self.bound, is_empty = self.bound, dict(self.bound), True
+        outer, repeats, is_empty = self.bound, self.repeats, True
+        self.bound = dict(outer)
         try:
             limits.check(len(outer) + len(names), limits.MAX_NESTING, "nested quantifiers")
-            for reals in self._bind(list(zip(names, _shared_domains(names), strict=True)), (), 1):
+            loops = list(zip(names, _shared_domains(names), strict=True))
+            for reals in self._bind(loops, (), repeats):
+                self.repeats = 1 if where else self.repeats  # A guard may let few through.
                 guard = self.formula(where) if where else algebra.TRUE
                 if guard != algebra.FALSE:
                     is_empty = False
                     yield guard, reals
         except ValueError as error:
             raise Misplaced(syntax.first_position(binders), str(error)) from None
-        self.bound = outer
+        self.bound, self.repeats = outer, repeats
         if is_empty:
             self._check_names([binders, body])
 
@@ -202,6 +206,7 @@ class _Grounder:
 
     def _bind(self, binders: list[Any], reals: Names, repeats: int) -> Iterator[Names]:
         """One loop for each binder. Each foresees its cost, so that too large a one ends early."""
+        self.repeats = repeats
         if not binders:
             yield reals
             return
@@ -220,7 +225,7 @@ class _Grounder:
         start = self.operators.size
         for done, value in enumerate(values, 1):
             self.bound[name] = algebra.number(value) if isinstance(value, int) else value
-            yield from self._bind(rest, reals, repeats * total)
+            yield from self._bind(rest, reals, repeats * (total - done + 1))
             self.operators.spend(1, (self.operators.size - start) * (total - done) // done)
 
     def _range(self, low: Tree, high: Tree) -> range:
@@ -254,10 +259,13 @@ class _Grounder:
     # Comparisons
 
     def _comparison(self, *parts: Any) -> Formula:
-        links = []
+        links, second = list[Formula](), None
         for left, relation, right in zip(parts[::2], parts[1::2], parts[2::2], strict=False):
             name = self.words[right.children[0]] if right.kind in ("name", "element") else ""
-            first = self._operand(left, self.symbols.labels_of(name))
+            if second is None or left.kind == "name":
+                first = self._operand(left, self.symbols.labels_of(name))
+            else:  # The middle of `a < b < c`.
+                self.operators.spend_copies([first := second], 1)
             second = self._operand(right, first.domain.labels if isinstance(first, Enum) else ())
             links.append(self.operators.compare(self.words[relation], first, second))
         self.operators.spend(0)

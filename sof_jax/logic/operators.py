@@ -103,7 +103,9 @@ class Operators:
     def spend_copies(self, operands: Sequence[Operand], copies: int) -> None:
         """Counts operands that are shared, as every later pass visits each use of them."""
         nodes = (algebra.walk(each) for each in operands if isinstance(each, Formula | Term))
-        self.spend(copies * max(len(operands), sum(1 for each in nodes for _ in each)))
+        size = max(len(operands), sum(1 for each in nodes for _ in each))
+        limits.check(size, limits.MAX_TOKENS, "terms in one operand", "Name it with a hidden int.")
+        self.spend(copies * size)
 
     def compare(self, relation: Any, left: Operand, right: Operand) -> Formula:
         if relation == "!=":

@@ -86,6 +86,7 @@ _WORDS_OF_KIND = {
 }
 _SPELLINGS = {other: word for word, others in _OTHER_SPELLINGS.items() for other in others.split()}
 _KINDS = {word: kind or word for kind, words in _WORDS_OF_KIND.items() for word in words.split()}
+_FLAT = ("conjunction", "disjunction")
 _TYPES = ("bool", "enum", "int", "real")
 
 _SYMBOLS = sorted((s for s in {*_SPELLINGS, *_KINDS} if not s.isalpha()), key=len, reverse=True)
@@ -278,7 +279,14 @@ def _convert(node: Any, room: int) -> Any:
     if room < 0:
         message = f"Too many levels of nesting: the limit is {limits.MAX_NESTING}."
         raise Misplaced(0, f"{message} Name inner parts with hidden variables.")
-    return Tree(str(node.data), [_convert(child, room) for child in node.children])
+    children, pending = [], node.children[::-1]
+    while pending:
+        child = pending.pop()
+        if node.data in _FLAT and getattr(child, "data", None) == node.data:
+            pending += child.children[::-1]  # Programs write `((a or b) or c) or ...`.
+        else:
+            children.append(_convert(child, room))
+    return Tree(str(node.data), children)
 
 
 _parse_once = functools.lru_cache(maxsize=1024)(_parse)
