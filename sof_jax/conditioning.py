@@ -22,8 +22,8 @@ def uniform(c: Any) -> Any:
 
     Example:
         >>> import sof_jax as sof
-        >>> sof.uniform(sof.compile("bool a, b \\n a or b")).marginals().round(2)
-        Array([0.67, 0.67], dtype=float32)
+        >>> sof.uniform(sof.compile("bool a, b \\n a xor b")).marginals()
+        Array([0.5, 0.5], dtype=float32)
     """
     return densities.Uniform(c) if isinstance(c, Region) else Factored(_checked(c))
 

@@ -90,8 +90,8 @@ def semantic_loss(
     Example:
         >>> import sof_jax as sof
         >>> c = sof.compile("bool x[3] \\n exactly(1, x)")
-        >>> sof.semantic_loss(c, jnp.array([[0.0, 0.0, 0.0], [9.0, -9.0, -9.0]])).round(2)
-        Array([0.98, 0.  ], dtype=float32)
+        >>> print(f"{sof.semantic_loss(c, jnp.zeros(3)):.4f}")  # -log(3 / 8)
+        0.9808
     """
     return _evaluate(_semantic_loss, target, f, key, num_samples)
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import abc
 from collections.abc import Callable
-from typing import Any, ClassVar, NamedTuple, Self
+from typing import Any, NamedTuple, Self
 
 import jax
 import jax.numpy as jnp
@@ -14,7 +14,7 @@ from jax.typing import ArrayLike
 
 from sof_jax.constraints import weights as slots
 from sof_jax.constraints.base import Constraint, Listing, or_no_value
-from sof_jax.constraints.tracing import precisely_jitted
+from sof_jax.constraints.tracing import Pytree, precisely_jitted
 from sof_jax.distributions.numerics import finite, round_into
 from sof_jax.logic.variables import Variables
 
@@ -46,27 +46,12 @@ class Rows(NamedTuple):
         return or_no_value((scores != -jnp.inf).any(-1), chosen[..., 0, :])
 
 
-class Distribution(abc.ABC):
+class Distribution(Pytree, abc.ABC):
     """A batch of distributions over discrete variables. Every subclass is a pytree.
 
     An example that its evidence makes impossible has no mass: every `log_prob` is -inf, its
     marginals and entropy are 0, and its mode and samples are `NO_VALUE`.
     """
-
-    children: ClassVar[tuple[str, ...]]  # The attributes that hold arrays.
-    static: ClassVar[tuple[str, ...]] = ()
-
-    def __init_subclass__(cls) -> None:
-        def flatten(self: Self) -> tuple[list[Any], tuple[Any, ...]]:
-            held = vars(self)
-            return [held[name] for name in cls.children], tuple(held[name] for name in cls.static)
-
-        def unflatten(static: tuple[Any, ...], children: Any) -> Self:
-            self = object.__new__(cls)  # `__init__` checks arrays, and these may be any leaves.
-            vars(self).update(zip(cls.children + cls.static, (*children, *static), strict=True))
-            return self
-
-        jax.tree_util.register_pytree_node(cls, flatten, unflatten)
 
     def __repr__(self) -> str:
         return f"{type(self).__name__}({self.variables}, batch_shape={self.batch_shape})"

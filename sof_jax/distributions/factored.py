@@ -234,6 +234,5 @@ def _log_power_sum(variables: Variables, logits: Array, exponent: float) -> Arra
         return total
     others = variables.without(np.flatnonzero(variables.is_boolean))
     log_probs = slots.log_probs(others, slots.take(logits, np.flatnonzero(~is_boolean)))
-    return total + jnp.log(slots.per_variable(jnp.sum, others, jnp.exp(exponent * log_probs))).sum(
-        -1
-    )
+    sums = slots.per_variable(jnp.sum, others, jnp.exp(exponent * log_probs))
+    return total + jnp.log(sums).sum(-1)

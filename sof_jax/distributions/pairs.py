@@ -86,8 +86,10 @@ def total_variation(p: Distribution, q: Distribution, route: Route) -> Array:
 
 def _factored_overlap(p: Factored, q: Factored, a: float, b: float, route: Route) -> Array | None:
     """`A(a w_p + b w_q) - a A_p - b A_q` on the common support, if that is known."""
-    if isinstance(p, Independent) or isinstance(q, Independent):
-        support, clamp = q.support if isinstance(p, Independent) else p.support, None
+    if isinstance(p, Independent):
+        support, clamp = q.support, None
+    elif isinstance(q, Independent):
+        support, clamp = p.support, None
     elif route.same_rules:
         support, clamp = p.support, q.support.unclamped()[1]
     else:
@@ -123,9 +125,7 @@ def _strays_from(p: Independent, constraint: Constraint) -> Array:
     """
     weights = jax.lax.stop_gradient(constraint.broadcast(p.weights))
     slope = jnp.broadcast_to(16.0 * jnp.arange(weights.shape[-1]), weights.shape)
-    probes = jnp.where(
-        weights == -jnp.inf, -jnp.inf, jnp.stack([0 * slope, slope, -slope, weights])
-    )
+    probes = jnp.stack([0 * slope, slope, -slope, weights]) + power(weights, 0)
     return (constraint.log_mass(slots.normalize(p.variables, probes)[0]) < -1e-4).any(0)
 
 
