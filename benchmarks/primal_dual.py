@@ -109,11 +109,23 @@ def beside_cooper(*case: int) -> list[Any]:
     return [*case, round(1 / ours), round(1 / theirs), theirs / ours]
 
 
-def overhead(*case: int) -> list[Any]:
+def overhead(*case: int, repeats: int = 100) -> list[Any]:
+    """Whole steps differ by less than their noise, so the multipliers are also timed alone."""
     problem = Problem(*case)
-    steppers = {"fixed": problem.stepper(learn_multipliers=False), "learned": problem.stepper()}
-    fixed, learned = best_times(steppers, rounds=10).values()
-    return [*case, round(1e6 * fixed), round(1e6 * learned), f"{learned / fixed - 1:+.1%}"]
+    dual = sof.primal_dual(optax.identity(), len(problem.rules), optax.sgd(DUAL_RATE))
+
+    def update(state: Any, h: jax.Array) -> tuple[Any, jax.Array]:
+        return dual.update((), state, violations=h)[1], sof.penalty(state, h)
+
+    updates = jax.jit(lambda h: jax.lax.scan(update, dual.init(()), h))
+    violations = jax.device_put(np.ones((repeats, len(problem.rules)), np.float32))
+    thunks = {
+        "fixed": problem.stepper(learn_multipliers=False),
+        "learned": problem.stepper(),
+        "alone": lambda: updates(violations),
+    }
+    fixed, learned, alone = (1e6 * each for each in best_times(thunks, rounds=10).values())
+    return [*case, round(fixed), round(learned), alone / repeats, f"{alone / repeats / fixed:.1%}"]
 
 
 def scale(num_rules: int, labels: int = 2000, batch_size: int = 32) -> list[Any]:
@@ -136,7 +148,7 @@ def main(_: list[str]) -> None:
         header = [*sizes, "Steps a second", "Cooper's", "Ratio"]
         print_table(header, (beside_cooper(*case) for case in CASES))
     if "overhead" in _PARTS.value:
-        header = [*sizes, "Fixed weights (µs)", "Multipliers (µs)", "Overhead"]
+        header = [*sizes, "Fixed weights (µs)", "Multipliers (µs)", "Update alone (µs)", "Share"]
         print_table(header, (overhead(*case) for case in CASES))
     if "scale" in _PARTS.value:
         header = ["Rules", "Parse (s)", "First jit (s)", "Value and gradient (ms)", "Memory (MB)"]

@@ -22,7 +22,7 @@ _UNSCORED = {"root", "GO0003674", "GO0005575", "GO0008150"}
 
 
 class Benchmark(NamedTuple):
-    """Features are standardised, and labels include their ancestors."""
+    """Features are standardised unless binary, and labels include their ancestors."""
 
     names: list[str]
     edges: np.ndarray  # [edges, 2]: the columns of a child and of its parent
@@ -43,7 +43,8 @@ def load(folder: Path, name: str) -> Benchmark:
         files = [_read(folder / f"{name}.{s}.arff", is_graph) for s in ("train", "valid", "test")]
         (names, edges, _), splits = files[0], [rows for _, _, rows in files]
     mean, deviation = np.nanmean(splits[0].features, 0), np.nanstd(splits[0].features, 0)
-    scale = np.where(deviation > 0, deviation, 1)
+    is_binary = np.isin(splits[0].features, (0, 1)).all(0)  # Scaling would magnify rare words.
+    mean, scale = np.where(is_binary, 0, mean), np.where(is_binary | (deviation == 0), 1, deviation)
     splits = [Rows(np.nan_to_num((x - mean) / scale), labels) for x, labels in splits]
     return Benchmark(names, edges, *splits)
 
