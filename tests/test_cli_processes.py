@@ -13,7 +13,7 @@ import pytest
 
 from tests.test_cli import TICKETS, succeed
 
-COMMAND = [*TICKETS, "--method=primal_dual", "--nobaseline"]
+COMMAND = [*TICKETS, "--method=primal_dual", "--nobaseline", "--steps=60"]
 
 
 @contextlib.contextmanager
