@@ -218,6 +218,13 @@ def test_float64_is_exact():
     np.testing.assert_allclose(total, enumerated(is_model, weights)[0], atol=1e-12)
 
 
+def test_works_with_jit_disabled_and_under_pmap():
+    circuit, logits = sof.compile("bool a, b\na or b"), np.zeros((8, 2), np.float32)
+    with jax.disable_jit():
+        np.testing.assert_allclose(circuit.log_wmc(logits), np.log(0.75), rtol=1e-6)
+    np.testing.assert_allclose(jax.pmap(circuit.log_wmc)(logits), np.log(0.75), rtol=1e-6)
+
+
 def test_small_circuits_share_one_compiled_program():
     traces = []
 

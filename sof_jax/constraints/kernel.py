@@ -6,6 +6,7 @@ tables of a stack of circuits have batch axes too, which are the first of the ar
 """
 
 import functools
+import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -31,7 +32,7 @@ def best_leaves(schedule: Schedule, weights: Array) -> tuple[Array, Array]:
 
 
 def sample_leaves(schedule: Schedule, log_probs: Array, seeds: Array) -> tuple[Array, Array]:
-    """The log-probability of the models, and which leaves a model reaches that is drawn with the bits `seeds` `[..., 2]`."""
+    """The log-probability of the models, and the leaves of one drawn by the bits `seeds`."""
     root, flows = _call(_sample_p, schedule, jax.lax.stop_gradient(log_probs), seeds)
     return root[..., 0], flows > 0
 
@@ -69,14 +70,19 @@ def _primitive(kernel: tiling.Kernel, *, has_root: bool = True, has_rows: bool =
     """A primitive whose results are a root `[..., 1]`, an array like its first, or both."""
     primitive = Primitive(f"circuit_{kernel.__name__}")
     primitive.multiple_results = True
-    primitive.def_impl(jax.jit(primitive.bind, static_argnames="tree"))
+    compiled = jax.jit(primitive.bind, static_argnames="tree")
+
+    @primitive.def_impl
+    def run_eagerly(*operands: Array, tree: Any) -> list[Array]:
+        with jax.disable_jit(False), jax.debug_nans(False), jax.debug_infs(False):
+            return compiled(*operands, tree=tree)  # Each of those would bind it again, for ever.
 
     @primitive.def_abstract_eval
     def result_types(*operands: Any, tree: Any) -> list[Any]:
-        slots = operands[tree.num_leaves].update(weak_type=False)
-        sharding = slots.sharding.update(spec=jax.P(*tuple(slots.sharding.spec)[: slots.ndim - 1]))
-        root = slots.update(shape=(*slots.shape[:-1], 1), sharding=sharding)
-        return [root] * has_root + [slots] * has_rows
+        rows = operands[tree.num_leaves].update(weak_type=False)
+        sharding = rows.sharding.update(spec=jax.P(*tuple(rows.sharding.spec)[: rows.ndim - 1]))
+        root = rows.update(shape=(*rows.shape[:-1], 1), sharding=sharding)
+        return [root] * has_root + [rows] * has_rows
 
     for platform in ("cpu", None):
         rule = functools.partial(_lower, kernel, platform == "cpu")
@@ -89,7 +95,7 @@ def _lower(kernel: tiling.Kernel, is_cpu: bool, context: Any, *operands: Any, tr
     shardings = tuple(result.sharding for result in context.avals_out)
     mesh = shardings[0].mesh
     if mesh.manual_axes:  # Inside `shard_map`, which has divided the batch already.
-        devices = mesh.size // functools.reduce(lambda n, a: n * mesh.shape[a], mesh.manual_axes, 1)
+        devices = mesh.size // math.prod(mesh.shape[axis] for axis in mesh.manual_axes)
     else:
         devices = context.module_context.axis_context.num_devices
 

@@ -14,6 +14,7 @@ def _log1p_series(low: float, high: float, degree: int) -> list[float]:
 
 # Exact to float32's precision, and on a CPU three times as fast as XLA's `log1p`.
 _UP_TO_ONE, _DOWN_TO_MINUS_HALF = _log1p_series(0, 1, 8), _log1p_series(-0.5, 0, 8)
+_NEGLIGIBLE = 1e-35
 
 
 @jax.custom_jvp
@@ -38,10 +39,10 @@ def logaddexp_and_share(left: Array, right: Array) -> tuple[Array, Array]:
     """`log(exp(left) + exp(right))`, and the first term's share of that sum."""
     gap = jnp.abs(left - right)
     ratio = jnp.exp(jnp.where(gap < jnp.inf, -gap, -jnp.inf))  # Two -inf leave a NaN gap.
-    # The smaller share, signed by its side. With the share made of this alone, XLA need not copy
-    # the arguments in the kernel's loop.
-    smaller = jnp.where(left > right, -ratio, ratio) / (1 + ratio)
-    share = jnp.where(jnp.signbit(smaller), 1 + smaller, smaller)
+    # The smaller share, below zero if it is the right one's. With the share made of this alone,
+    # XLA need not copy the arguments in the kernel's loop.
+    smaller = jnp.where(left > right, -_NEGLIGIBLE - ratio, ratio) / (1 + ratio)
+    share = jnp.where(smaller < 0, 1 + smaller, smaller)
     return jnp.maximum(left, right) - _log1p(-jnp.abs(smaller), _DOWN_TO_MINUS_HALF), share
 
 
