@@ -147,8 +147,7 @@ def test_a_mixture_with_a_narrow_component():
         return values, pullback(jnp.ones(3))[0]
 
     values, slope = jax.jit(with_slope)(0.0)
-    assert_allclose(values[0], exact(0)[0], atol=2e-4)  # KL takes the fixed rule.
-    assert_allclose(values[1:], exact(0)[1:], atol=1e-5)
+    assert_allclose(values, exact(0), atol=1e-5)
     assert_allclose(slope, oracle.slope(exact, 1e-4).sum(), atol=1e-3)
 
 
@@ -212,7 +211,7 @@ def test_normals_in_many_dimensions():
 def test_a_truncated_normal_as_a_target():
     def evaluate(t):
         teacher = sof.condition(sof.Normal(MEANS[2] + t, SCALES[2]), disc())
-        losses = [sof.kl(teacher, sof.Normal(MEANS[0], SCALES[0])), sof.kl(disc(), teacher)]
+        losses = [sof.kl(teacher, sof.Normal(MEANS, SCALES))[0], sof.kl(disc(), teacher)]
         return jnp.stack([*losses, sof.wmc(disc(), teacher)])
 
     def exact(t):

@@ -1,8 +1,8 @@
-"""What data-dependent control flow needs to work under `vmap`, `shard_map` and explicit meshes."""
+"""What our types and control flow need to work under `jit`, `vmap`, `shard_map` and meshes."""
 
 import functools
 from collections.abc import Callable
-from typing import Any, TypeVar, cast
+from typing import Any, ClassVar, Self, TypeVar, cast
 
 import jax
 import jax.numpy as jnp
@@ -11,6 +11,25 @@ from jax import Array
 
 T = TypeVar("T")
 Function = TypeVar("Function", bound=Callable[..., Any])
+
+
+class Pytree:
+    """Every subclass is a pytree, and its `__init__` is free to check its arguments."""
+
+    children: ClassVar[tuple[str, ...]]  # The attributes that hold arrays.
+    static: ClassVar[tuple[str, ...]] = ()
+
+    def __init_subclass__(cls) -> None:
+        def flatten(self: Self) -> tuple[list[Any], tuple[Any, ...]]:
+            held = vars(self)
+            return [held[name] for name in cls.children], tuple(held[name] for name in cls.static)
+
+        def unflatten(static: tuple[Any, ...], children: Any) -> Self:
+            self = object.__new__(cls)  # `__init__` checks arrays, and these may be any leaves.
+            vars(self).update(zip(cls.children + cls.static, (*children, *static), strict=True))
+            return self
+
+        jax.tree_util.register_pytree_node(cls, flatten, unflatten)
 
 
 def precisely_jitted(function: Function, static: tuple[str, ...] = ()) -> Function:

@@ -6,7 +6,7 @@ import abc
 import functools
 import inspect
 from collections.abc import Sequence
-from typing import Any, ClassVar, Self
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -14,28 +14,15 @@ import numpy as np
 from jax import Array
 from jax.typing import ArrayLike
 
-from sof_jax.constraints.tracing import on_any_mesh, precisely_jitted
+from sof_jax.constraints.tracing import Pytree, on_any_mesh, precisely_jitted
 from sof_jax.constraints.weights import as_float
 from sof_jax.distributions import Distribution, Mixture
 
 
-class Density(abc.ABC):
-    """A batch of densities over `dimension` real variables. Every subclass is a pytree."""
+class Density(Pytree, abc.ABC):
+    """A batch of densities over `dimension` real variables."""
 
-    children: ClassVar[tuple[str, ...]]  # The attributes that hold arrays.
     variables = None  # A density's coordinates have no names.
-
-    def __init_subclass__(cls) -> None:
-        def unflatten(static: Any, children: Any) -> Self:
-            self = object.__new__(cls)  # `__init__` checks arrays, and these may be any leaves.
-            vars(self).update(static, **dict(zip(cls.children, children, strict=True)))
-            return self
-
-        def flatten(self: Self) -> tuple[list[Any], Any]:
-            static = tuple(item for item in vars(self).items() if item[0] not in cls.children)
-            return [vars(self)[name] for name in cls.children], static
-
-        jax.tree_util.register_pytree_node(cls, flatten, unflatten)
 
     def __repr__(self) -> str:
         return f"{type(self).__name__}(dimension={self.dimension}, batch_shape={self.batch_shape})"
@@ -87,7 +74,7 @@ def _sample(density: Density, key: Array, shape: tuple[int, ...]) -> Array:
 class Foreign(Density):
     """Any object with `log_prob`, such as one of distrax's or NumPyro's distributions."""
 
-    children = ("source",)
+    children, static = ("source",), ("shape",)
 
     def __init__(self, source: Any, dimension: int) -> None:
         leaves = jax.tree.leaves(source)

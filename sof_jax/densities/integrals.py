@@ -24,6 +24,9 @@ from sof_jax.densities.normal import LOG_ROOT_TAU, Normal
 from sof_jax.distributions import Mixture
 from sof_jax.distributions.base import broadcast_batches
 
+NODES_PER_PEAK = 12  # With fewer under some part of a density, the fixed rule gives way,
+LIGHT_WEIGHT = 0.005  # unless it is a component this light, as large mixtures always have.
+
 Powers = Sequence[tuple[Any, float]]  # Densities and their exponents, for their product.
 
 
@@ -67,6 +70,24 @@ def log_mass(region: Region, density: Any, exponent: float = 1) -> Array:
         mass = _log_share_of_samples(region, normal, batch_shape)
         mass = redo_where(mass < math.log(0.25), lambda: region.integrate(integrand).log_mass, mass)
     return mass + log_factors.sum(-1)
+
+
+def uniform_means(region: Region, integrand: Integrand, density: Any) -> tuple[Array, ...]:
+    """The means of a flat integrand's statistics, which vary as the log of `density` does."""
+    means = region.fixed_rule(integrand).fixed_sum().means
+    if region.patches is None:
+        return means
+    peaks = product([(density, 1)], integrand.batch_shape)
+
+    def energies(x: Array) -> Array:
+        each = peaks.energies(x)
+        return jnp.concatenate([each, jnp.zeros_like(each[:1]) + region.log_volume])
+
+    is_narrow = jnp.moveaxis(region.fixed_rule(peaks).coverage()[0] < NODES_PER_PEAK, 0, -1)
+    if isinstance(density, Mixture):
+        is_narrow &= jnp.exp(density.log_weights) > LIGHT_WEIGHT
+    finer = integrand._replace(energies=energies, is_smooth=False)
+    return redo_where(is_narrow.any(-1), lambda: region.integrate(finer).means, means)
 
 
 def with_component_axis(tree: Any) -> Any:

@@ -68,8 +68,8 @@ class _Pair(NamedTuple):
         return jnp.where(self.q.region.test(x), self.q.log_prob(x), -jnp.inf)
 
     def mean_under_p(self, statistics: Callable[[Array], tuple[Array, ...]]) -> tuple[Array, ...]:
-        """The means of functions that have no narrow peak."""
-        p = self.p
+        """The means of functions that are as smooth as the two log-densities."""
+        p, q = self.p, self.q
         if p.region is None:
             x = jax.lax.stop_gradient(self._samples())
             # The samples depend on `p`. Importance weights of equal value carry that gradient.
@@ -77,9 +77,11 @@ class _Pair(NamedTuple):
             return total(Integral(log_p - jax.lax.stop_gradient(log_p), statistics(x))).means
         integrand = integrals.product(p.powers(1), self.batch_shape)
         integrand = integrand._replace(log_value=p.log_prob, statistics=statistics)
-        if p.density is None:
+        if p.density is not None:
+            return p.region.integrate(integrand).means
+        if q.density is None or isinstance(q.density, Normal):  # At most quadratic.
             return p.region.fixed_rule(integrand).fixed_sum().means
-        return p.region.integrate(integrand).means
+        return integrals.uniform_means(p.region, integrand, q.density)
 
     def _samples(self) -> Array:
         if self.key is None:

@@ -13,7 +13,7 @@ from sof_jax.compilers.regions.signs import Atom, Exists, Signs, atoms
 
 FAR = 2.0**60  # A region that reaches past this counts as unbounded.
 BOX_STEPS = 256  # A box's sides lie within this fraction of its width of the region.
-MILLISECONDS_TO_TIGHTEN = 200
+EFFORT_TO_TIGHTEN = 500_000  # In z3's own units, which do not depend on the machine.
 
 
 def translate(formula: Signs) -> z3.BoolRef:
@@ -97,7 +97,7 @@ class _Interior:
             return True
         solver = z3.SolverFor("QF_NRA")
         if not patient:
-            solver.set(timeout=MILLISECONDS_TO_TIGHTEN)
+            solver.set(rlimit=EFFORT_TO_TIGHTEN)
         solver.add(self.formula)
         if limit > -math.inf:
             solver.add(side * self.variables[axis] > z3.Q(*limit.as_integer_ratio()))

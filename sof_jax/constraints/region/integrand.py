@@ -43,7 +43,8 @@ class Integral(NamedTuple):
 
 def weighted_sum(integrand: Integrand, log_weights: Array, *nodes: Array) -> Integral:
     """The sum over the first axis."""
-    return total(Integral(log_weights + integrand.log_value(*nodes), integrand.statistics(*nodes)))
+    terms = Integral(log_weights + integrand.log_value(*nodes), integrand.statistics(*nodes))
+    return jax.tree.map(lambda x: jnp.broadcast_to(x, integrand.batch_shape), total(terms))
 
 
 def total(parts: Integral) -> Integral:

@@ -58,6 +58,7 @@ class Region(Savable):
     patches: Array | None  # As in `Decomposed`.
 
     @classmethod
+    @jax.core.eval_context()
     def from_predicate(cls, predicate: Callable[[Array], Array], box: ArrayLike) -> Region:
         """The points of `box` at which `predicate` holds, measured by quasi-Monte Carlo.
 
@@ -210,6 +211,7 @@ class Region(Savable):
         return self.test(points + steps * reach * jnp.finfo(points.dtype).eps).all(0)
 
 
+@jax.core.eval_context()  # It stays concrete when compiled inside a trace.
 def compile_region(rules: Rules, time_limit: float) -> Region:
     """The region of rules over real variables."""
     variables = _checked(rules.variables)

@@ -213,13 +213,17 @@ class Rule(NamedTuple):
         y = self.space.coordinates(x)
         return jax.lax.fori_loop(0, METROPOLIS_STEPS, step, (y, log_target(y)[0], x))[2]
 
-    def _inspect(self) -> tuple[Array, Array]:
-        """Whether the fixed nodes miss some part of the integrand, and each part's best node."""
+    def coverage(self) -> tuple[Array, Array]:
+        """For each feature, the effective number of nodes under it, and its best node."""
         log_weights, nodes = self.log_weights[:FIT_NODES], self.nodes[:FIT_NODES]
         energies = jax.lax.stop_gradient(self.integrand.energies(nodes))
         each = jnp.moveaxis(log_weights - energies, 1, 0)
-        is_uneven = (_evenness(each) < 0.5 * _evenness(log_weights)).any(0)
-        return is_uneven, rows_at(nodes, each.argmax(0))
+        return _evenness(each), rows_at(nodes, each.argmax(0))
+
+    def _inspect(self) -> tuple[Array, Array]:
+        """Whether fitted proposals would do better than the fixed nodes, and seeds for them."""
+        counts, seeds = self.coverage()
+        return counts.min(0) < 0.5 * _evenness(self.log_weights[:FIT_NODES]), seeds
 
     def _fit(self, seeds: Array) -> tuple[Proposal, Array]:
         """A proposal for each of the integrand's features, and the noise to push through them."""
