@@ -171,19 +171,29 @@ def test_large_batches_are_stacked_only_as_far_as_memory_allows():
     assert [(len(stacked), count) for stacked, count in chunks] == [(2, 2), (2, 2), (2, 1)]
 
 
+SGD = optax.sgd(0.1)
+
+
 def faulty(x, scales, key):
     """Each of `scales` makes one thing infinite, when it is 0."""
     return 1 / scales[0] + jnp.sqrt(scales[2] + 0 * x), 1 / scales[1:2], {}
 
 
 @pytest.mark.parametrize("fault, name", list(enumerate(["loss", "violations", "parameters"])))
-def test_a_non_finite_value_stops_the_run(fault, name, optimizer=optax.sgd(0.1)):  # noqa: B008
+def test_a_non_finite_value_stops_the_run(fault, name):
     def stream(step):
         return 1.0 - (step == 9) * np.eye(3)[fault]
 
     steps = 10 if name == "parameters" else 200  # A bad last update has no next loss to show it.
     with pytest.raises(FloatingPointError, match=f"step 10: non-finite {name}"):
-        training.fit(faulty, 0.0, optimizer, stream, steps=steps, report_every=100)
+        training.fit(faulty, 0.0, SGD, stream, steps=steps, report_every=100)
+
+
+def test_huge_finite_values_stop_nothing():
+    def loss_fn(x, batch, key):
+        return x, jnp.full(9, 5e37), {}
+
+    assert training.fit(loss_fn, 0.0, optax.sgd(1), steps=3, report_every=3).params == -3
 
 
 @pytest.mark.parametrize(

@@ -69,7 +69,8 @@ def _download(name: str) -> list[Path]:
         download_dir=cache, url_infos=builder.url_infos, dataset_name=name
     )
     try:
-        return list(map(Path, manager.download([f"{builder.URL}{file}.gz" for file in _FILES])))
+        # One at a time: after a failure, parallel downloads would go on retrying for minutes.
+        return [Path(manager.download(f"{builder.URL}{file}.gz")) for file in _FILES]
     except Exception as error:  # TFDS's own errors and those of requests share no base.
         raise ValueError(
             f"Could not download {name} from {builder.URL} ({type(error).__name__}). "

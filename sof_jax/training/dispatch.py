@@ -93,17 +93,17 @@ def advance(
         return current, jax.tree.map(jnp.add, carry[1], metrics)
 
     def goes_on(carry: tuple[State, Metrics]) -> Array:
-        return (carry[0].step - state.step < count) & is_finite(carry[1])
+        return (carry[0].step - state.step < count) & _is_finite(carry[1])
 
     shapes = jax.eval_shape(step, state, batch(state.step))[1]
     zeros = jax.tree.map(lambda each: jnp.zeros(each.shape, float), shapes)
     last, sums = jax.lax.while_loop(goes_on, body, (state, zeros))
     replicated = NamedSharding(mesh, PartitionSpec())
-    return jax.lax.with_sharding_constraint((last, sums, is_finite(sums)), replicated)
+    return jax.lax.with_sharding_constraint((last, sums, _is_finite(sums)), replicated)
 
 
-def is_finite(metrics: Metrics) -> Array:
-    return jnp.isfinite(metrics["loss"] + jnp.sum(metrics.get("violations", 0)))
+def _is_finite(metrics: Metrics) -> Array:
+    return jnp.isfinite(metrics["loss"]) & jnp.isfinite(metrics.get("violations", 0)).all()
 
 
 def _chunks(stream: Stream, steps: range, mesh: Mesh) -> Iterator[tuple[Any, int]]:
