@@ -1,5 +1,6 @@
 """The circuit kernel, on random circuits, against enumeration in float64."""
 
+import dataclasses
 import functools
 import itertools
 
@@ -87,7 +88,7 @@ def test_moments_for_any_batch(batch_shape):
 def test_every_schedule_gives_the_same(step_cost):
     circuit, is_model = random_circuit(1)
     tables = schedule.schedule(circuit.to_nnf(), step_cost)
-    circuit = Circuit(VARIABLES, tables, *circuit.uniform_moments(), None)
+    circuit = dataclasses.replace(circuit, tables=tables)
     weights = random_weights(3, scale=80)
     total, marginals = jax.jit(Circuit.moments)(circuit, weights)
     expected, probabilities = enumerated(is_model, weights)
@@ -223,6 +224,13 @@ def test_works_with_jit_disabled_and_under_pmap():
     with jax.disable_jit():
         np.testing.assert_allclose(circuit.log_wmc(logits), np.log(0.75), rtol=1e-6)
     np.testing.assert_allclose(jax.pmap(circuit.log_wmc)(logits), np.log(0.75), rtol=1e-6)
+
+
+def test_one_non_model_in_a_billion_makes_kl_infinite():
+    clause = " or ".join(f"{'not ' * (i % 2)}x[{i}]" for i in range(30))
+    both = sof.stack([sof.compile(f"bool x[30]\n{rule}") for rule in (clause, "true")])
+    logits = np.zeros((2, 30), np.float32)
+    np.testing.assert_allclose(sof.kl(logits, sof.condition(logits, both)), [np.inf, 0], atol=1e-5)
 
 
 def test_small_circuits_share_one_compiled_program():

@@ -23,6 +23,14 @@ def count(nnf: Nnf, allowed: np.ndarray) -> int:
     return int(shares[nnf.root] * math.prod(choices))
 
 
+def is_tautology(nnf: Nnf, log_count: float) -> bool:
+    """Whether every assignment is a model. Only a close call takes the exact count."""
+    sizes = nnf.variables.sizes.tolist()
+    if log_count < np.log(sizes).sum() - 1e-3:
+        return False
+    return count(nnf, np.ones(nnf.variables.num_slots, bool)) == math.prod(sizes)
+
+
 def uniform_moments(nnf: Nnf) -> tuple[float, np.ndarray]:
     """The log of the count, and the share of the models that take each slot.
 

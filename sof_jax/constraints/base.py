@@ -79,6 +79,10 @@ class Constraint(Savable, abc.ABC):
         """The models, if they are known to be few enough to list."""
         return None
 
+    def is_known_to_exclude(self) -> ArrayLike:
+        """Which examples are known to have a non-model, however small a share those are."""
+        return False
+
     def flat_logits(self, logits: ArrayLike) -> ArrayLike:
         """Logits as `[..., num_logits]`, from any other layout that this constraint accepts."""
         return logits

@@ -11,6 +11,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
+from jax.typing import ArrayLike
 
 from sof_jax.compilers import counting, schedule
 from sof_jax.compilers.nnf import Nnf
@@ -32,6 +33,7 @@ class Circuit(Constraint):
     tables: schedule.Schedule
     log_count: Array
     uniform_marginals: Array  # [..., slots]
+    has_non_model: Array
     listed: Listing | None  # With value indices for assignments, in the narrowest type.
 
     exact_marginals = True
@@ -46,6 +48,7 @@ class Circuit(Constraint):
             schedule.schedule(nnf, _step_cost()),
             np.float64(log_count),
             np.maximum(marginals, floor),
+            np.bool_(not counting.is_tautology(nnf, log_count)),
             _listing(nnf) if is_few else None,
         )
         return cls(nnf.variables, *_to_device(circuit))
@@ -64,6 +67,7 @@ class Circuit(Constraint):
             schedule.stack([c.tables for c in circuits], _step_cost()),
             np.stack([c.log_count for c in circuits]),
             np.stack([c.uniform_marginals for c in circuits]),
+            np.stack([c.has_non_model for c in circuits]),
             listed,
         )
         return cls(circuits[0].variables, *_to_device(stacked))
@@ -130,6 +134,9 @@ class Circuit(Constraint):
         indices, is_model = self.listed
         lows = jnp.broadcast_to(self.variables.lows, indices.shape)
         return Listing(indices.astype(jnp.int32) + lows, is_model)
+
+    def is_known_to_exclude(self) -> ArrayLike:
+        return self.has_non_model
 
     def uniform_moments(self) -> tuple[Array, Array]:
         return self.log_count, self.uniform_marginals

@@ -121,12 +121,14 @@ def _factored_kl(p: Factored, q: Factored) -> Array:
 def _strays_from(p: Independent, constraint: Constraint) -> Array:
     """Whether `p` can take an assignment that is no model, in a space too large to list.
 
-    It looks at the whole of `p`'s support evenly, at its two extreme corners, and at `p` itself.
+    With finite logits it can take any. Otherwise this looks at the whole of `p`'s support evenly,
+    at its two extreme corners, and at `p` itself.
     """
     weights = jax.lax.stop_gradient(constraint.broadcast(p.weights))
     slope = jnp.broadcast_to(16.0 * jnp.arange(weights.shape[-1]), weights.shape)
     probes = jnp.stack([0 * slope, slope, -slope, weights]) + power(weights, 0)
-    return (constraint.log_mass(slots.normalize(p.variables, probes)[0]) < -1e-4).any(0)
+    is_seen = (constraint.log_mass(slots.normalize(p.variables, probes)[0]) < -1e-4).any(0)
+    return is_seen | ((weights > -jnp.inf).all(-1) & constraint.is_known_to_exclude())
 
 
 def _is_cheaper_by_component(mixture: Distribution, other: Distribution) -> bool:
