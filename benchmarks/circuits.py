@@ -86,7 +86,7 @@ def klay_back_ends(circuit: klay.Circuit) -> dict[str, Callable[[Any], tuple[Any
 
     def in_torch(x: torch.Tensor) -> tuple[Any, Any]:
         loss = -module(torch.nn.functional.logsigmoid(x), torch.nn.functional.logsigmoid(-x)).sum()
-        result = loss.detach(), *torch.autograd.grad(loss, x)
+        result = loss.detach(), torch.autograd.grad(loss, x)[0]
         if x.is_cuda:
             torch.cuda.synchronize()
         return result

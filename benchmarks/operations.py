@@ -97,7 +97,7 @@ def time_call(call: Call) -> list[Any]:
     first_call = time_once(lambda: jitted(constraint, *arrays))
     memory = jitted.lower(constraint, *arrays).compile().memory_analysis()
     assert memory is not None
-    ways = {"eager": function, "jit": jitted, "vmap": mapped}
+    ways: dict[str, Any] = {"eager": function, "jit": jitted, "vmap": mapped}
     thunks = {way: functools.partial(run, constraint, *arrays) for way, run in ways.items()}
     times = best_times(thunks, rounds=2, seconds=0.02)
     return [name, first_call, *(1e3 * t for t in times.values()), memory.temp_size_in_bytes / 1e6]

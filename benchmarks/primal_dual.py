@@ -39,7 +39,7 @@ class Problem:
 
         def loss_fn(params: Any, batch: Any, key: Any) -> tuple[Any, Any, dict]:
             x, y, weights = batch
-            logits = self.model.apply(params, x)
+            logits: Any = self.model.apply(params, x)
             loss = optax.sigmoid_binary_cross_entropy(logits, y).mean()
             h = sof.violations(self.rules, logits).mean(0)
             return loss if learn_multipliers else loss + weights @ h, h, {}

@@ -136,7 +136,7 @@ def tables(results: dict[str, Any], formulas: tuple[str, ...]) -> list[str]:
         ]
 
     published = [[f"{name}, published", *row] for name, row in PUBLISHED_KL.items()]
-    beside = itertools.chain.from_iterable(zip(on_xor("KL", ".1e"), published, strict=True))
+    beside: Any = itertools.chain.from_iterable(zip(on_xor("KL", ".1e"), published, strict=True))
     header = ["Loss", *STARTS]
     by_formula = [
         reporting.table(

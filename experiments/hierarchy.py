@@ -63,7 +63,8 @@ def make_learner(method: str, data: Benchmark, rules: sof.Rules, settings: Setti
         optimizer = sof.primal_dual(optimizer, len(rules), optax.sgd(settings.dual_rate))
 
     def loss_fn(params: Any, batch: training.Batch, key: Array) -> tuple[Array, Any, dict]:
-        logits, labels = model.apply(params, batch.rows.features, key), batch.rows.labels
+        logits: Any = model.apply(params, batch.rows.features, key)
+        labels = batch.rows.labels
         if constraint is None:
             losses = optax.sigmoid_binary_cross_entropy(logits, labels).sum(-1)
         else:

@@ -75,7 +75,7 @@ def make_loss(model: models.BiLSTM, logic: str | None) -> Callable[..., Any]:
         tokens, lengths = (
             jnp.concatenate([batch.rows[name] for batch in pair]) for name in ("tokens", "lengths")
         )
-        logits = model.apply(params, tokens, lengths, key)
+        logits: Any = model.apply(params, tokens, lengths, key)
         counted = batches.presence(labelled.rows) * labelled.weights[:, None]
         heads = RULES.variables.unpack(logits[: len(counted)]).values()
         loss = 0.0
@@ -116,7 +116,7 @@ def make_stream(
 @functools.partial(jax.jit, static_argnums=0)
 def decode(model: models.BiLSTM, params: Any, rows: Arrays) -> dict[str, Arrays]:
     """Each head's best value alone, and the best sequence that obeys both BIO and the rules."""
-    logits = model.apply(params, rows["tokens"], rows["lengths"])
+    logits: Any = model.apply(params, rows["tokens"], rows["lengths"])
     chain = sof.transitions(sof.bio(TAGS), logits.shape[1], lengths=rows["lengths"], rules=RULES)
     heads = RULES.variables.unpack(logits).values()
     decodings = {
@@ -144,7 +144,7 @@ def score(sentences: Sequence[Sentence], found: Sequence[Arrays]) -> dict[str, f
     obeys = np.add.reduceat(broken, np.cumsum([0, *map(len, gold[:-1])])) == 0
 
     def f1(chosen: np.ndarray) -> float:
-        index = np.flatnonzero(chosen)
+        index = np.flatnonzero(chosen).tolist()
         return 100 * scores.span_f1((sentences[i].tags for i in index), (tags[i] for i in index))
 
     return {
@@ -219,7 +219,12 @@ def report(settings: Settings, runs: list[study.Run]) -> None:
     sizes = list(study.by_size(runs, "baseline", "raw", "f1"))
     gains = {name: means(name, "f1") - means("baseline", "f1") for name in SCENARIOS}
     violations = {name: means(name, "violations") for name in METHODS}
-    style = {"marker": "o", "xscale": "log", "xlabel": "labelled sentences", "xticks": sizes}
+    style: dict[str, Any] = {
+        "marker": "o",
+        "xscale": "log",
+        "xlabel": "labelled sentences",
+        "xticks": sizes,
+    }
     with settings.figure(columns=2, panel_size=(4.8, 3.6)) as (left, right):
         plots.lines(left, sizes, gains, ylabel="gain in F1 over the baseline", **style)
         plots.lines(right, sizes, violations, ylabel="violations (0 with CI)", **style)

@@ -140,8 +140,8 @@ def main(settings: Settings) -> dict[str, Any]:
         pictures[f"{size} components"] = mixture({k: v[0] for k, v in params.items()})
         settings.write_json(results)
 
-    layout = {"columns": -(-len(pictures) // 2), "rows": 2, "panel_size": (2.1, 2.2)}
-    with settings.figure(**layout) as panels:
+    across = -(-len(pictures) // 2)
+    with settings.figure(columns=across, rows=2, panel_size=(2.1, 2.2)) as panels:
         for panel, (title, density) in zip(panels, pictures.items(), strict=False):
             draw_region(panel, region, density)
             panel.set_title(title, fontsize=9)

@@ -97,7 +97,7 @@ def make_chain(tags: Tags, rows: Arrays, with_spans: bool = True) -> Any:
 def make_loss(model: models.BiLSTM, tags: Tags, logic: str | None) -> training.LossFn:
     def loss_fn(params: Any, batch: training.Batch, key: Array) -> Any:
         rows = batch.rows
-        logits = model.apply(params, rows["tokens"], rows["lengths"], key)
+        logits: Any = model.apply(params, rows["tokens"], rows["lengths"], key)
         losses = optax.softmax_cross_entropy_with_integer_labels(logits, rows["labels"])
         loss = batch.mean((losses * batches.presence(rows)).sum(-1))
         if logic is None:
@@ -110,7 +110,7 @@ def make_loss(model: models.BiLSTM, tags: Tags, logic: str | None) -> training.L
 @functools.partial(jax.jit, static_argnums=(0, 1))
 def decode(model: models.BiLSTM, tags: Tags, params: Any, rows: Arrays) -> dict[str, Arrays]:
     """Each token's best tag, the best legal sequence, and the best one with allowed spans."""
-    logits = model.apply(params, rows["tokens"], rows["lengths"])
+    logits: Any = model.apply(params, rows["tokens"], rows["lengths"])
     chain, moves = make_chain(tags, rows), make_chain(tags, rows, with_spans=False)
     decodings = {
         "raw": logits.argmax(-1),
@@ -152,7 +152,9 @@ def main(settings: Settings) -> list[study.Run]:
     longest = max(len(each.words) for each in pool + scored)
     widths = [*(width for width in (20, 36, 72) if width < longest), longest]
     model = settings.model(len(tags))
-    num_rules = len(sof.transitions(sof.bioul(tags), 1, spans=[[True]], exempt=[PREDICATE]))
+    num_rules = len(
+        sof.transitions(sof.bioul(tags), 1, spans=np.ones((1, 1), bool), exempt=[PREDICATE])
+    )
     losses = make_loss(model, tags, None), make_loss(model, tags, settings.logic)
     recipes = list(zip(("B", "CL"), losses, settings.optimizers(num_rules), strict=True))
 
@@ -194,7 +196,11 @@ def report(settings: Settings, runs: list[study.Run]) -> None:
     settings.report(runs, *tables)
 
     percents = list(study.by_size(runs, "B", "raw", "f1"))
-    style = {"marker": "o", "xlabel": "percent of the training data", "xticks": percents}
+    style: dict[str, Any] = {
+        "marker": "o",
+        "xlabel": "percent of the training data",
+        "xticks": percents,
+    }
     with settings.figure(columns=2, panel_size=(4.8, 3.6)) as panels:
         for panel, measure in zip(panels, ("f1", "violations"), strict=True):
             curves = {

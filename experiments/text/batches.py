@@ -46,7 +46,9 @@ def in_buckets(examples: Sequence[Arrays], widths: Sequence[int]) -> list[Arrays
     for place in np.unique(places):
         index = np.flatnonzero(places == place).astype(np.int32)
         bucket = {
-            name: _padded([examples[i][name] for i in index], widths[place], name == "spans")
+            name: _padded(
+                [examples[i][name] for i in index.tolist()], widths[place], name == "spans"
+            )
             for name in examples[0]
         }
         buckets.append({**bucket, "lengths": lengths[index], "index": index})
@@ -75,5 +77,5 @@ def predict(function: Callable[[Arrays], Any], buckets: Sequence[Arrays]) -> lis
             rows = stream(step).rows
             leaves, structure = jax.tree.flatten(jax.device_get(function(rows)))
             for index, *row in zip(rows["index"], *leaves, strict=True):
-                found[index] = structure.unflatten(row)
+                found[index] = jax.tree.unflatten(structure, row)
     return [found[index] for index in sorted(found)]

@@ -89,13 +89,14 @@ class Classifier:
         weights = {"params": self.params["params"], "scale": self.scale._asdict()}
         with replacing(folder / _WEIGHTS) as scratch:
             np.savez(scratch, **traverse_util.flatten_dict(weights, sep="/"))
+        features = self.features
         description = {
             "version": FORMAT_VERSION,
             "variables": variable_names,
             "rules_digest": digest(folder / _RULES),
             "compiled": self.circuit is not None,
             "hidden": self.hidden,
-            "features": self.features and [feature._asdict() for feature in self.features],
+            "features": None if features is None else [each._asdict() for each in features],
         }
         output.write_json(folder / _DESCRIPTION, description)
 
@@ -154,11 +155,12 @@ def network(
     hidden: tuple[int, ...], variables: Variables, params: Any, scale: Scale, inputs: Array
 ) -> Array:
     """The logits of rows of inputs."""
-    return models.MLP(hidden, variables.num_logits).apply(params, scale.apply(inputs))
+    logits: Any = models.MLP(hidden, variables.num_logits).apply(params, scale.apply(inputs))
+    return logits
 
 
 @jax.jit(static_argnames="variables")
 def _read_logits(variables: Variables, circuit: Constraint | None, logits: Array) -> Prediction:
     raw = sof.Independent(variables, logits)
     outputs = raw if circuit is None else sof.condition(raw, circuit)
-    return Prediction(outputs.mode(), outputs.marginals(), raw.mode())
+    return Prediction._make([outputs.mode(), outputs.marginals(), raw.mode()])

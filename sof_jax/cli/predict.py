@@ -4,6 +4,7 @@ import codecs
 import sys
 from collections.abc import Iterator, Sequence
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import tqdm
@@ -37,7 +38,8 @@ def run(chosen: options.Predict) -> None:
     rows = _rows(model, inputs, table, max(1, _CELLS_PER_BLOCK // len(header)))
     if not target:
         sys.stdout.flush()
-        write_table(codecs.getwriter("utf-8")(sys.stdout.buffer), header, rows)
+        stream: Any = codecs.getwriter("utf-8")(sys.stdout.buffer)
+        write_table(stream, header, rows)
         return
     with (
         replacing(target) as scratch,

@@ -187,7 +187,7 @@ def _stream(recipe: Recipe, target: Any, rows: Rows, labelled: Rows, seed: int) 
         return lambda step: _Step(first(step), None, np.float32(0))
     evidence = None
     if isinstance(target, Constraint):
-        partly = rows.known.any(1) & ~rows.known.all(1)
+        partly = np.asarray(rows.known.any(1) & ~rows.known.all(1))
         if partly.any():
             partly[partly] = checking.can_hold(target, rows.labels[partly])
             evidence = np.where(partly[:, None], rows.labels, NO_VALUE)

@@ -153,7 +153,10 @@ def _plot_training(path: Path, compared: dict[str, tuple[Outcome, dict[str, floa
         replacing(path) as scratch,
         plots.figure(scratch, columns=2 + ("validation" in first)) as (left, *middle, right),
     ):
-        style = {"title": "Training loss, as a share of a guess's", "ylim": (0, None)}
+        style: dict[str, Any] = {
+            "title": "Training loss, as a share of a guess's",
+            "ylim": (0, None),
+        }
         plots.lines(left, first["step"], losses, xlabel="step", **style)
         for panel in middle:
             errors = {name: -history["validation"] for name, history in histories.items()}

@@ -19,7 +19,7 @@ def count(nnf: Nnf, allowed: np.ndarray) -> int:
     leaves = (Fraction(int(ok), choices[i]) for i, ok in zip(owners, allowed, strict=True))
     shares = dict(enumerate([Fraction(0), Fraction(1), *leaves]))
     for node, (is_or, inputs) in nnf.live_gates():
-        shares[node] = reduce(operator.add if is_or else operator.mul, map(shares.get, inputs))
+        shares[node] = reduce(operator.add if is_or else operator.mul, [shares[i] for i in inputs])
     return int(shares[nnf.root] * math.prod(choices))
 
 
@@ -88,8 +88,8 @@ def list_models(nnf: Nnf) -> np.ndarray:
     strides = np.cumprod(radices, axis=1, dtype=np.int32) // radices
     completions = radices.prod(axis=1)
     source = np.repeat(np.arange(len(indices)), completions)
-    ranks = np.int32(np.arange(len(source)) - (np.cumsum(completions) - completions)[source])
-    return indices[source] + ranks[:, None] // strides[source] % radices[source]
+    ranks = np.arange(len(source)) - (np.cumsum(completions) - completions)[source]
+    return indices[source] + ranks.astype(np.int32)[:, None] // strides[source] % radices[source]
 
 
 def _bits(numbers: list[int], width: int) -> np.ndarray:

@@ -69,7 +69,7 @@ def stack(schedules: Sequence[Schedule], step_cost: float) -> Schedule:
 
 
 def _stack(sweeps: Sequence[Sweep]) -> Sweep:
-    """Sweeps of equal widths along a new first axis, each padded by repeating its idle last step."""
+    """Sweeps of equal widths along a new first axis, padded by repeating their idle last steps."""
     steps = max(len(sweep.offsets) for sweep in sweeps)
 
     def padded(name: str) -> np.ndarray:
@@ -78,7 +78,8 @@ def _stack(sweeps: Sequence[Sweep]) -> Sweep:
 
     outputs = np.stack([sweep.outputs for sweep in sweeps])
     num_rows = max(sweep.num_rows for sweep in sweeps)
-    return Sweep(*map(padded, ("pairs", "shares", "offsets")), outputs, num_rows, sweeps[0].widths)
+    pairs, shares, offsets = map(padded, ("pairs", "shares", "offsets"))
+    return Sweep(pairs, shares, offsets, outputs, num_rows, sweeps[0].widths)
 
 
 def recover(scheduled: Schedule) -> Nnf:

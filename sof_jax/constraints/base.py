@@ -103,10 +103,10 @@ class Constraint(Savable, abc.ABC):
         """`A(w)`: the log of the total weight of the models."""
         if self.present is not None:
             present = slots.spread(self.variables, self.present)
-            weights = jnp.where(*jnp.broadcast_arrays(present, weights), 0)
+            weights = jnp.where(present, weights, 0)
         log_probs, totals = slots.normalize(self.variables, weights)
         if self.present is not None:
-            totals = jnp.where(*jnp.broadcast_arrays(self.present, totals), 0)
+            totals = jnp.where(self.present, totals, 0)
         total = jnp.add(*jnp.broadcast_arrays(self.log_mass(log_probs), totals.sum(-1)))
         return jnp.where(total == -jnp.inf, -jnp.inf, total)
 

@@ -44,7 +44,7 @@ def _call(primitive: Primitive, schedule: Schedule, *arrays: Array) -> list[Arra
         return _bind(primitive, schedule, *arrays)
     # A selection that never fires gives the arrays the tables' batch axes and sharding.
     never = schedule.up.outputs < 0
-    arrays = tuple(jnp.where(*jnp.broadcast_arrays(never, 0, array)) for array in arrays)
+    arrays = tuple(jnp.where(never, 0, array) for array in arrays)
     shape = arrays[0].shape[-rank - 1 : -1]
     if shape != never.shape[:-1]:
         schedule = jax.tree.map(lambda t: jnp.broadcast_to(t, shape + t.shape[rank:]), schedule)

@@ -1,5 +1,7 @@
 """Two-term sums in log space, with exact derivatives of every order at ties and at infinities."""
 
+from typing import Any
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -25,7 +27,7 @@ def log_sigmoids(logits: Array) -> tuple[Array, Array]:
 
 
 @log_sigmoids.defjvp
-def _log_sigmoids_jvp(primals: tuple[Array], tangents: tuple[Array]) -> tuple[object, object]:
+def _log_sigmoids_jvp(primals: tuple[Array], tangents: tuple[Array]) -> Any:
     (logits,), (change,) = primals, tangents
     positive = logits > 0  # Unlike `abs`, `where` has the right derivative at 0.
     ratio = jnp.exp(jnp.where(positive, -logits, logits))
@@ -47,9 +49,7 @@ def logaddexp_and_share(left: Array, right: Array) -> tuple[Array, Array]:
 
 
 @logaddexp_and_share.defjvp
-def _logaddexp_jvp(
-    primals: tuple[Array, Array], tangents: tuple[Array, Array]
-) -> tuple[object, object]:
+def _logaddexp_jvp(primals: tuple[Array, Array], tangents: tuple[Array, Array]) -> Any:
     total, share = logaddexp_and_share(*primals)
     left, right = tangents
     return (total, share), (

@@ -31,7 +31,7 @@ def log_wmc_and_gradient(schedule: Schedule, logits: Array) -> tuple[Array, Arra
     """With respect to a leaf, the gradient is its flow: the chance that a model reaches it."""
     leaves, pullback = jax.vjp(lambda x: weights.log_probs_along(schedule.variables, x, 0), logits)
     root, shares = _up(schedule, leaves, logaddexp_and_share)
-    return root, *pullback(_down(schedule, root, shares))
+    return root, pullback(_down(schedule, root, shares))[0]
 
 
 def curvature(schedule: Schedule, logits: Array, tangents: Array) -> tuple[Array]:

@@ -24,7 +24,7 @@ class Pytree:
             held = vars(self)
             return [held[name] for name in cls.children], tuple(held[name] for name in cls.static)
 
-        def unflatten(static: tuple[Any, ...], children: Any) -> Self:
+        def unflatten(static: tuple[Any, ...], children: Any) -> Any:
             self = object.__new__(cls)  # `__init__` checks arrays, and these may be any leaves.
             vars(self).update(zip(cls.children + cls.static, (*children, *static), strict=True))
             return self

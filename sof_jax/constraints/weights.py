@@ -105,7 +105,7 @@ def score(variables: Variables, weights: Array, assignments: ArrayLike) -> Array
     """The total weight of assignments. `NO_VALUE` adds nothing; any other stray value, -inf."""
     taken = indicators(variables, assignments)
     known = per_variable(jnp.any, variables, taken) | (jnp.asarray(assignments) == NO_VALUE)
-    total = jnp.where(*jnp.broadcast_arrays(taken, weights), 0).sum(-1)
+    total = jnp.where(taken, weights, 0).sum(-1)
     return jnp.where(known.all(-1), total, -jnp.inf)
 
 

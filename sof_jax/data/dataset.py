@@ -38,7 +38,7 @@ class Rows(NamedTuple):
 
     def labelled(self) -> "Rows":
         """The rows that have at least one label."""
-        has_label = self.known.any(1)
+        has_label = np.asarray(self.known.any(1))
         return self if has_label.all() else self.take(has_label)
 
     def keep_labels(self, kept: np.ndarray) -> "Rows":

@@ -143,7 +143,7 @@ def dimension_of(x: Any) -> int | None:
         return dimension_of(x.components)
     if isinstance(x, Density):
         return x.dimension
-    event_shape = getattr(x, "event_shape", ())
+    event_shape: Any = getattr(x, "event_shape", ())
     return event_shape[0] if len(event_shape) == 1 else None
 
 

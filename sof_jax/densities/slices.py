@@ -2,7 +2,7 @@
 
 import functools
 import math
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -131,7 +131,7 @@ def standard_interval(low: Array, width: Array) -> Interval:
 def _mills(x: Array) -> Array:
     """Mills' ratio `(1 - Phi(x)) / phi(x)` for `x >= 0`."""
     t = _KNEE / (_KNEE + x)
-    centred, value = 2 * t - 1, 0.0
+    centred, value = 2 * t - 1, jnp.zeros_like(t)
     for coefficient in _mills_polynomial(10 if x.dtype == jnp.float32 else 22):
         value = value * centred + coefficient
     return t * value
@@ -142,9 +142,9 @@ def _mills_polynomial(degree: int) -> list[float]:
     """The coefficients, highest first, of `_mills(x) / t` in `2 t - 1`."""
     from scipy.special import erfcx
 
-    def exact(centred: np.ndarray) -> np.ndarray:
+    def exact(centred: np.ndarray) -> Any:
         t = (centred + 1) / 2
         return erfcx(_KNEE * (1 / t - 1) / math.sqrt(2)) * math.sqrt(math.pi / 2) / t
 
-    series = np.polynomial.chebyshev.chebinterpolate(exact, degree)
+    series: Any = np.polynomial.chebyshev.chebinterpolate(exact, degree)
     return np.polynomial.chebyshev.cheb2poly(series)[::-1].tolist()

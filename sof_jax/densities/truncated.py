@@ -52,6 +52,8 @@ class Truncated(Density):
     """
 
     children = ("density", "region", "log_mass")
+    density: Any
+    region: Region
 
     def __init__(self, density: Any, region: Region) -> None:
         if isinstance(density, Region):

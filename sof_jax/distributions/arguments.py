@@ -58,7 +58,8 @@ def equal(first: Constraint, second: Constraint) -> bool | Array:
     """Whether two constraints hold the same arrays."""
     if first is second:
         return True
-    (ours, structure), (theirs, other) = jax.tree.flatten(first), jax.tree.flatten(second)
+    flattened: list[Any] = [jax.tree.flatten(each) for each in (first, second)]
+    (ours, structure), (theirs, other) = flattened
     if structure != other or [*map(jnp.shape, ours)] != [*map(jnp.shape, theirs)]:
         return False
     traced = []

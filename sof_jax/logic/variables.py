@@ -297,7 +297,7 @@ def _encode(declaration: Declaration, values: Any) -> np.ndarray:
     if domain == REAL:
         return np.asarray(values, float)
     named = _named_values(domain)
-    codes = {None: NO_VALUE, **{v: v for v in domain.values}}
+    codes: dict[Any, int] = {None: NO_VALUE, **{v: v for v in domain.values}}
     codes.update(zip(named, domain.values, strict=True))
     try:
         return np.vectorize(codes.__getitem__, otypes=[np.int32])(np.asarray(values, object))

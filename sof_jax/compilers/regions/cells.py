@@ -82,7 +82,7 @@ def decompose(formula: Signs, dimension: int, budget: Budget) -> list[Cell]:
         cells: list[Cell] = []
         growing: dict[Cell, Root | None] = {}
         for low, high in itertools.pairwise([None, *sorted(roots), None]):
-            wall = roots.get(low)
+            wall = None if low is None else roots[low]
             tails = lift({**point, axis: between(low, high)})
             # A cell carries on through a wall that has nothing to do with its own bounds.
             for tail in list(growing):

@@ -66,7 +66,8 @@ class Polynomial:
             return [-line[0] / line[1]] if line.degree() == 1 else []
         with flint.ctx.workprec(ROOT_BITS):
             if line.degree() > 2:
-                return sorted(z.real.mid().fmpq() for z, _ in line.complex_roots() if z.imag == 0)
+                roots: Any = line.complex_roots()
+                return sorted(z.real.mid().fmpq() for z, _ in roots if z.imag == 0)
             middle = -line[1] / line[2] / 2
             if (square := middle * middle - line[0] / line[2]) < 0:
                 return []

@@ -32,7 +32,7 @@ class SignTest:
 
     @classmethod
     def from_gates_table(cls, gates: Gates) -> SignTest:
-        return cls(*jax.device_put(gates[:-1]), gates.depth)
+        return cls(**{**jax.device_put(gates)._asdict(), "depth": gates.depth})
 
     def __call__(self, points: Array) -> Array:
         scaled = (points - self.origin) / self.scale

@@ -143,7 +143,7 @@ class Rule:
             _, moved = self._points(patch, _single(jnp.clip(t, margin, 1 - margin)))
             return 4 * margin, outside & ~is_inside(moved[0]), select(outside, moved[0], points)
 
-        start = 2.0**-27, varying_like(t, jnp.ones(patch.shape, bool)), t
+        start: Any = 2.0**-27, varying_like(t, jnp.ones(patch.shape, bool)), t
         return jax.lax.while_loop(lambda s: s[1].any() & (s[0] <= 0.5), retreat, start)[2]
 
     def _slices(self, patch: Array, grid: Sequence[Array]) -> tuple[Array, Array, Array]:
@@ -251,7 +251,7 @@ class Rule:
 
         table = (
             jax.tree.map(with_spares, self.whole, Panels(0, 0.5, 0)),  # type: ignore[arg-type]
-            jax.tree.map(with_spares, scores, _Scores(*[-jnp.inf] * 3, 0)),  # type: ignore[arg-type]
+            jax.tree.map(with_spares, scores, _Scores(-jnp.inf, -jnp.inf, -jnp.inf, 0)),  # type: ignore[arg-type]
         )
         steps = spare + 48 * self.axes  # On the way down to a peak, slots are used again.
         return jax.lax.while_loop(
@@ -266,7 +266,7 @@ def unit_cube(dimension: int) -> Array:
     patch = np.zeros((*[2] * (dimension - 1), dimension + 2))
     for axis, linear in enumerate(np.eye(dimension - 1, dtype=int)):
         patch[*0 * linear, axis] = patch[*linear, axis] = 0.5
-    patch[*[0] * (dimension - 1), -2:] = 1
+    patch[(0,) * (dimension - 1)][-2:] = 1
     return jnp.asarray(patch[None])
 
 

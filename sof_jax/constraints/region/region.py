@@ -114,7 +114,7 @@ class Region(Savable):
         tests = [each.test for each in regions]
         if all(isinstance(each, SignTest) for each in tests):
             depth = max(vars(each)["depth"] for each in tests)
-            tests = [dataclasses.replace(each, depth=depth) for each in tests]  # type: ignore[call-arg]
+            tests = [dataclasses.replace(each, depth=depth) for each in tests]
         elif len({jax.tree.structure(each) for each in tests}) > 1:
             raise ValueError("A region made from a predicate cannot be stacked with other regions.")
         has_cells = all(each.patches is not None for each in regions)

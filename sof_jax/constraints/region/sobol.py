@@ -237,12 +237,12 @@ class Rule(NamedTuple):
 
 
 @precisely_jitted
-def _draw(test: Test, box: Array, proposals: Proposal, noise: Array) -> tuple[Array, Array]:
+def _draw(test: Test, box: Any, proposals: Proposal, noise: Any) -> tuple[Array, Array]:
     return Space(box, test).nodes(proposals, noise)
 
 
 @precisely_jitted
-def _grow(test: Test, box: Array, seeds: Array) -> Proposal:
+def _grow(test: Test, box: Any, seeds: Any) -> Proposal:
     return Space(box, test).fit(lambda x: jnp.zeros(x.shape[:-1]), seeds)
 
 
@@ -263,7 +263,9 @@ def survey(test: Test, box: np.ndarray, seeds: np.ndarray) -> Measures:
     found = np.concatenate([seeds, *(x for _, x in runs)])
     if len(found) and len(runs[0][1]) < SURVEY_NODES / 20:
         fitted = _grow(test, box, _far_apart(found, box, SURVEY_PROPOSALS - UNIFORM_PROPOSALS))
-        both = Proposal(*map(np.concatenate, zip(uniform(UNIFORM_PROPOSALS), fitted, strict=True)))
+        both = jax.tree.map(
+            lambda *parts: np.concatenate(parts), uniform(UNIFORM_PROPOSALS), fitted
+        )
         runs = [hits(both, SURVEYS + scrambling) for scrambling in range(SURVEYS)]
     weights, nodes = map(np.concatenate, zip(*runs, strict=True))
     if len(nodes) < NUM_NODES / 16:

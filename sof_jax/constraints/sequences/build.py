@@ -85,7 +85,8 @@ def transitions(
         _check_tag(position.declarations[0], domain)
     rows = _rows_to_list(table, first, last, ways, length, padded=lengths is not None)
     arrays = jax.tree.map(jnp.asarray, (table, first, last, lengths, spans))
-    return Chain(*arrays, within, position, length, exempt, rows)
+    fields: Any = *arrays, within, position, length, exempt, rows
+    return Chain(*fields)
 
 
 def _as_array(x: Any) -> Any:

@@ -54,7 +54,8 @@ class Chain(Constraint):
 
     @property
     def batch_shape(self) -> tuple[int, ...]:
-        return np.broadcast_shapes(np.shape(self.lengths), np.shape(self.spans)[:-2])
+        lengths, spans = (getattr(each, "shape", ()) for each in (self.lengths, self.spans))
+        return np.broadcast_shapes(lengths, spans[:-2])
 
     @property
     def present(self) -> Array | None:
@@ -112,7 +113,7 @@ class Chain(Constraint):
         allowed = layout.split(self.position, "slots", np.asarray(allowed))
         ways = allowed.astype(int) if self.within is None else ways_by_tag(self.within, allowed)
         tables = jax.device_get((self.allowed, self.first, self.last, self._lengths, self.spans))
-        return count_paths(Lattice(*tables, self._roles), ways)
+        return count_paths(Lattice._make([*tables, self._roles]), ways)
 
     def listing(self) -> Listing | None:
         return _list_models(self, self.listed_rows) if self.listed_rows else None

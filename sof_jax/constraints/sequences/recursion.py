@@ -111,7 +111,8 @@ def walk_back(lattice: Lattice, trace: Trace, key: Array | None = None) -> Array
         """`[length, ...]`: the weight of each start for a span of `role` that ends at `end`."""
         assert roles
         begun, inside = (
-            jnp.take_along_axis(each, role[None, ..., None], -1)[..., 0] for each in trace[1:]
+            jnp.take_along_axis(jnp.asarray(each), role[None, ..., None], -1)[..., 0]
+            for each in trace[1:]
         )
         between = jnp.where(_column(positions + 1 < end, inside), jnp.roll(inside, -1, 0), 0)
         scores = begun + jax.lax.cumsum(between, reverse=True)
