@@ -1,11 +1,7 @@
 """Every public operation, through each way of calling it, on a small and a large input."""
 
 import functools
-import os
-import subprocess
-import sys
 import tempfile
-import time
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -16,7 +12,7 @@ from absl import app, flags
 
 import sof_jax as sof
 from benchmarks import formulas
-from benchmarks.timing import best_times, print_table, time_once
+from benchmarks.timing import best_times, print_table, time_once, time_process
 
 _SEED = flags.DEFINE_integer("seed", None, "Seeds the formulas and inputs. Fresh by default.")
 _BATCH = flags.DEFINE_integer("batch", 128, "Examples in a call.")
@@ -117,27 +113,16 @@ def time_host(text: str, rng: np.random.Generator) -> list[Any]:
     return [f"{len(rules):,}", f"{c.size:,}", *(1e3 * time_once(t) for t in thunks.values())]
 
 
-def time_command(*arguments: str) -> list[Any]:
-    """The seconds and the peak memory of a new Python process."""
-    start = time.perf_counter()
-    quiet = subprocess.DEVNULL
-    process = subprocess.Popen([sys.executable, *arguments], stdout=quiet, stderr=quiet)
-    _, status, usage = os.wait4(process.pid, 0)
-    if status:
-        raise RuntimeError(f"`python {' '.join(arguments)}` failed.")
-    return [time.perf_counter() - start, usage.ru_maxrss // 1024]
-
-
 def command_rows(text: str) -> Iterator[list[Any]]:
     with tempfile.TemporaryDirectory() as folder:
         with open(rules := f"{folder}/rules.txt", "w") as file:
             file.write(text)
-        yield ["import jax", *time_command("-c", "import jax")]
-        yield ["import sof_jax", *time_command("-c", "import sof_jax")]
-        yield ["sof inspect", *time_command("-m", "sof_jax.cli", "inspect", rules)]
+        yield ["import jax", *time_process("-c", "import jax")]
+        yield ["import sof_jax", *time_process("-c", "import sof_jax")]
+        yield ["sof inspect", *time_process("-m", "sof_jax.cli", "inspect", rules)]
         yield [
             "sof train",
-            *time_command("-m", "sof_jax.cli", "train", f"--output_dir={folder}/run"),
+            *time_process("-m", "sof_jax.cli", "train", f"--output_dir={folder}/run"),
         ]
 
 
@@ -147,7 +132,7 @@ def main(_: list[str]) -> None:
     print(f"Seed {seed}, batch {_BATCH.value}. Objectives and violations include their gradient.")
     small, large = timetable(6, rng), timetable(200, rng)
     if not _ONLY.value:
-        print_table(["command", "s", "peak MB"], command_rows(large))
+        print_table(["command", "s", "CPU, s", "peak MB"], command_rows(large))
         texts = small, large, formulas.hierarchy(2000, int(seed))
         header = ["rules", "edges", "parse, ms", "compile", "count", "stack of 100", "decode"]
         print_table(header, (time_host(text, rng) for text in texts))

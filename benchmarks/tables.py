@@ -1,17 +1,13 @@
 """Time and peak memory of the `sof` commands as a table grows: python -m benchmarks.tables"""
 
-import os
-import subprocess
-import sys
 import tempfile
-import time
 from collections.abc import Iterator
 from pathlib import Path
 
 import numpy as np
 from absl import app, flags
 
-from benchmarks.timing import print_table
+from benchmarks.timing import print_table, time_process
 
 ROWS = flags.DEFINE_list("rows", ["1000", "100000", "1000000"], "The sizes of the tables.")
 STEPS = flags.DEFINE_integer("steps", 1500, "Training steps, the same for every size.")
@@ -32,17 +28,6 @@ def write_table(path: Path, rows: int) -> None:
                 file.write(f"T-{row},{','.join(map(str, x))},plan {row % 5},{labels}\n")
 
 
-def cost(*arguments: str) -> tuple[float, float, float]:
-    """The wall seconds, CPU seconds and peak megabytes of one command, in a process of its own."""
-    start = time.perf_counter()
-    command = [sys.executable, "-m", "sof_jax.cli", *arguments]
-    with subprocess.Popen(command, stdout=subprocess.DEVNULL) as process:
-        _, status, usage = os.wait4(process.pid, 0)
-    if status:
-        raise SystemExit(f"Failed: sof {' '.join(arguments)}")
-    return time.perf_counter() - start, usage.ru_utime + usage.ru_stime, usage.ru_maxrss / 1024
-
-
 def measure(folder: Path) -> Iterator[list[object]]:
     for rows in map(int, ROWS.value):
         table, run = folder / f"{rows}.csv", folder / f"run_{rows}"
@@ -58,14 +43,14 @@ def measure(folder: Path) -> Iterator[list[object]]:
             "inspect": [str(RULES), f"--check={table}"],
         }
         for name, arguments in commands.items():
-            wall, cpu, memory = cost(name, *arguments)
+            wall, cpu, memory = time_process("-m", "sof_jax.cli", name, *arguments)
             yield [
                 f"{rows:,}",
                 f"{table.stat().st_size / 2**20:.1f}",
                 name,
                 wall,
                 cpu,
-                round(memory),
+                memory,
             ]
 
 

@@ -1,5 +1,8 @@
 """Timing and tables, shared by the benchmarks."""
 
+import os
+import subprocess
+import sys
 import time
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
@@ -12,6 +15,16 @@ def time_once(thunk: Callable[[], Any]) -> float:
     start = time.perf_counter()
     jax.block_until_ready(thunk())
     return time.perf_counter() - start
+
+
+def time_process(*arguments: str) -> tuple[float, float, int]:
+    """The wall seconds, CPU seconds and peak megabytes of a new Python process."""
+    start = time.perf_counter()
+    with subprocess.Popen([sys.executable, *arguments], stdout=subprocess.DEVNULL) as process:
+        _, status, usage = os.wait4(process.pid, 0)
+    if status:
+        raise SystemExit(f"Failed: python {' '.join(arguments)}")
+    return time.perf_counter() - start, usage.ru_utime + usage.ru_stime, usage.ru_maxrss // 1024
 
 
 def best_times(
