@@ -65,7 +65,8 @@ def compiling() -> Iterator[list[Any]]:
         seconds = time_once(lambda: made.append(sof.compile(text)))  # noqa: B023
         yield [name, seconds, f"{made[0].size:,}"]
     small = [formulas.from_clauses(10, formulas.random_clauses(10, 8, s)) for s in range(1000)]
-    yield ["1,000 formulas of 8 clauses", time_once(lambda: [*map(sof.compile, small)]), ""]
+    seconds = time_once(lambda: sof.stack(map(sof.compile, small)))
+    yield ["1,000 formulas of 8 clauses, stacked", seconds, ""]
 
 
 def decoding() -> Iterator[list[Any]]:

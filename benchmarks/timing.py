@@ -18,7 +18,7 @@ def time_once(thunk: Callable[[], Any]) -> float:
 
 
 def time_process(*arguments: str) -> tuple[float, float, int]:
-    """The wall seconds, CPU seconds and peak megabytes of a new Python process."""
+    """A new Python process's wall seconds, CPU seconds and peak megabytes (at least our own)."""
     start = time.perf_counter()
     with subprocess.Popen([sys.executable, *arguments], stdout=subprocess.DEVNULL) as process:
         _, status, usage = os.wait4(process.pid, 0)
