@@ -11,9 +11,10 @@ import pytest
 
 import sof_jax as sof
 from sof_jax.compilers import counting, search, vtree
+from sof_jax.compilers.branching import compile_by_branching
 from sof_jax.compilers.circuit_files import read_nnf
 from sof_jax.compilers.diagram import Diagram, Problem
-from sof_jax.compilers.nnf import NnfBuilder
+from sof_jax.compilers.nnf import FALSE, NnfBuilder
 from sof_jax.compilers.sdd import compile_rules
 from sof_jax.logic import algebra
 from sof_jax.logic.rules import Rule, Rules
@@ -71,6 +72,15 @@ def test_every_vtree_gives_the_same_models(example, rng):
     )
     builder = NnfBuilder(rules.variables)
     assert models(builder.finish(diagram.export(builder))) == sorted(example.models)
+
+
+@hypothesis.settings(max_examples=400)
+@hypothesis.given(formulas.examples())
+def test_branching_gives_the_same_models(example):
+    rules = sof.parse(example.text)
+    parts = [each for rule in rules.rules for each in rule.instances]
+    circuit = compile_by_branching(rules, parts, lambda _: None)
+    assert (models(circuit) if circuit.root != FALSE else []) == sorted(example.models)
 
 
 @hypothesis.settings(max_examples=100)

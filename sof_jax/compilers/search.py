@@ -1,4 +1,4 @@
-"""Finds a small circuit by trying a few vtrees, since no one shape suits all rules."""
+"""Finds a small circuit by trying a few vtrees, and branching, as no one way suits all rules."""
 
 from __future__ import annotations
 
@@ -6,6 +6,7 @@ import functools
 from typing import NamedTuple
 
 from sof_jax.compilers import nnf, race, sat, vtree
+from sof_jax.compilers.branching import compile_by_branching
 from sof_jax.compilers.diagram import Diagram, Problem
 from sof_jax.compilers.exclusions import merge_exclusions
 from sof_jax.compilers.translation import conjuncts, linear_form
@@ -22,6 +23,7 @@ _MOST_TO_MINIMIZE = 4_000
 _LEAST_WORK = 20_000  # Some hundredths of a second.
 _MOST_SPARE_WORK = 300_000  # For each rival, once a circuit is in hand.
 _FEW_VALUES = 64  # A diagram over so few cannot explode, and often is one of thousands to compile.
+_MOST_TO_BRANCH_ON = 10_000  # Formulas. Every step of branching handles a bit for each.
 
 
 class _Result(NamedTuple):
@@ -41,10 +43,16 @@ def smallest_circuit(rules: Rules) -> nnf.Nnf:
 
 
 def _search(problem: Problem) -> _Result:
-    """Min-fill has a short try alone. Unless that gives a near-perfect circuit, all vtrees race."""
-    rules, favourite = problem.rules, vtree.by_elimination(problem.scopes)
+    """The likeliest way has a short try alone. Unless its circuit is near-perfect, all race."""
+    rules, is_tiny = problem.rules, _num_values(problem) <= _FEW_VALUES
     budget = _LEAST_WORK + 50 * sum(map(len, problem.scopes))
-    if _num_values(problem) <= _FEW_VALUES:
+    if is_tiny and all(isinstance(each, f.Or) for each in problem.formulas):
+        for _, result in race.alone(_branching(problem), budget):
+            if result.cost <= _good_enough(problem):
+                return result
+
+    favourite = vtree.by_elimination(problem.scopes)
+    if is_tiny:
         finishers = race.alone(_attempt(problem, favourite), budget)
     else:
         finishers = race.race([_attempt(problem, favourite)], budget)
@@ -65,6 +73,8 @@ def _search(problem: Problem) -> _Result:
     trees = [favourite, vtree.linear(order), vtree.balanced(order)]
     distinct = {(*vtree.leaves(tree), *vtree.gap_depths(tree)): tree for tree in trees}
     rivals = [_attempt(problem, tree) for tree in distinct.values()][len(finishers) :]
+    if _suits_branching(problem):
+        rivals.append(_branching(problem))
     spare = _allowance(finishers[0].work) if finishers else float("inf")
     finishers += race.race(rivals, spare, _allowance)
     if not finishers:
@@ -95,6 +105,13 @@ def _good_enough(problem: Problem) -> int:
     return _SMALL_COST if values <= _FEW_VALUES else max(_NEGLIGIBLE_COST, 3 * values)
 
 
+def _suits_branching(problem: Problem) -> bool:
+    """Whether most formulas are clauses or short. Long counts and sums want a vtree."""
+    pairs = zip(problem.formulas, problem.scopes, strict=True)
+    simple = sum(isinstance(formula, f.Or) or len(scope) <= 3 for formula, scope in pairs)
+    return len(problem.formulas) <= min(2 * simple, _MOST_TO_BRANCH_ON)
+
+
 def _pose(rules: Rules, formulas: list[Formula]) -> Problem:
     return Problem(rules, formulas, [_scope(each) for each in formulas])
 
@@ -118,11 +135,19 @@ def _attempt(problem: Problem, tree: vtree.Vtree) -> race.Attempt[_Result]:
     return race.Attempt(functools.partial(Diagram, problem, tree), finish)
 
 
+def _branching(problem: Problem) -> race.Attempt[_Result]:
+    build = functools.partial(compile_by_branching, problem.rules, problem.formulas)
+    return race.Attempt(build, _with_cost)
+
+
 def _export(rules: Rules, diagram: Diagram) -> _Result:
     builder = nnf.NnfBuilder(rules.variables)
-    circuit = builder.finish(diagram.export(builder))
-    depths = [0] * (nnf.FIRST_SLOT + rules.variables.num_slots)
+    return _with_cost(builder.finish(diagram.export(builder)))
+
+
+def _with_cost(circuit: nnf.Nnf) -> _Result:
+    depths = [0] * circuit.first_gate
     for _, inputs in circuit.gates:
         depths.append(max(map(depths.__getitem__, inputs)) + (len(inputs) - 1).bit_length())
-    operations = sum(len(inputs) - 1 for _, inputs in circuit.gates)
+    operations = sum(len(inputs) - 1 for _, (_, inputs) in circuit.live_gates())
     return _Result(operations + _LEVEL_COST * depths[circuit.root], circuit)
