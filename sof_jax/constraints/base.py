@@ -52,8 +52,8 @@ class Constraint(Savable, abc.ABC):
         """The axes along which the constraint differs from one example to the next."""
 
     @abc.abstractmethod
-    def log_mass(self, log_probs: Array) -> Array:
-        """The log-probability of the models, for weights that sum to one in each variable."""
+    def log_partition(self, weights: Array) -> Array:
+        """`A(w)`: the log of the total weight of the models."""
 
     @abc.abstractmethod
     def best_model(self, weights: Array) -> Array:
@@ -95,20 +95,13 @@ class Constraint(Savable, abc.ABC):
         """The constraint under a `clamp`, and the weights, 0 or -inf, that make this one of it."""
         return self, None
 
+    def log_mass(self, log_probs: Array) -> Array:
+        """The log-probability of the models, for weights that sum to one in each variable."""
+        return self.log_partition(log_probs)
+
     def log_wmc(self, logits: Array) -> Array:
         """`log_mass` from the logits of independent outputs."""
         return self.log_mass(slots.log_probs(self.variables, logits))
-
-    def log_partition(self, weights: Array) -> Array:
-        """`A(w)`: the log of the total weight of the models."""
-        if self.present is not None:
-            present = slots.spread(self.variables, self.present)
-            weights = jnp.where(present, weights, 0)
-        log_probs, totals = slots.normalize(self.variables, weights)
-        if self.present is not None:
-            totals = jnp.where(self.present, totals, 0)
-        total = jnp.add(*jnp.broadcast_arrays(self.log_mass(log_probs), totals.sum(-1)))
-        return jnp.where(total == -jnp.inf, -jnp.inf, total)
 
     def moments(self, weights: Array) -> tuple[Array, Array]:
         """`A(w)` and its gradient, which is the probability of each slot."""
@@ -158,6 +151,10 @@ class Constraint(Savable, abc.ABC):
 def _contains(constraint: Constraint, assignments: Array) -> Array:
     taken = slots.indicators(constraint.variables, assignments)
     return constraint.log_partition(jnp.where(taken, 0.0, -jnp.inf)) > -jnp.inf
+
+
+def without_gradient_if_impossible(total: Array) -> Array:
+    return jnp.where(total == -jnp.inf, -jnp.inf, total)
 
 
 def or_no_value(found: Array, assignments: Array) -> Array:

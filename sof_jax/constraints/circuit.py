@@ -17,7 +17,13 @@ from sof_jax.compilers import counting, schedule
 from sof_jax.compilers.nnf import Nnf
 from sof_jax.constraints import kernel
 from sof_jax.constraints import weights as slots
-from sof_jax.constraints.base import MAX_LISTED_MODELS, Constraint, Listing, or_no_value
+from sof_jax.constraints.base import (
+    MAX_LISTED_MODELS,
+    Constraint,
+    Listing,
+    or_no_value,
+    without_gradient_if_impossible,
+)
 from sof_jax.constraints.tracing import select_examples
 from sof_jax.logic.variables import Variables
 
@@ -94,6 +100,10 @@ class Circuit(Constraint):
         """The logical circuit, on the host; for a stack, that of one example."""
         return schedule.recover(jax.tree.map(lambda t: np.asarray(t)[example], self.tables))
 
+    def log_partition(self, weights: Array) -> Array:
+        total = kernel.log_partition(self.tables, slots.as_float(weights))
+        return without_gradient_if_impossible(total)
+
     def log_mass(self, log_probs: Array) -> Array:
         return self.log_wmc(slots.logits_of(self.variables, log_probs))
 
@@ -109,12 +119,12 @@ class Circuit(Constraint):
 
     @jax.jit
     def sample_model(self, key: Array, weights: Array) -> Array:
-        log_probs, totals = slots.normalize(self.variables, self.broadcast(weights))
+        log_probs, total = slots.normalize(self.variables, self.broadcast(weights))
         path_key, free_key = jax.random.split(key)
         seeds = jax.random.bits(path_key, (*log_probs.shape[:-1], 2), jnp.uint32)
         root, reached = kernel.sample_leaves(self.tables, log_probs, seeds)
         scores = log_probs + jax.random.gumbel(free_key, log_probs.shape, log_probs.dtype)
-        return self._complete(root, reached, scores, found=(totals > -jnp.inf).all(-1))
+        return self._complete(root, reached, scores, found=total > -jnp.inf)
 
     def _complete(self, root: Array, reached: Array, scores: Array, found: Array) -> Array:
         """The leaves reached, and for each variable left free its value of highest score."""

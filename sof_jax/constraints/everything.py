@@ -12,7 +12,7 @@ from jax import Array
 from jax.typing import ArrayLike
 
 from sof_jax.constraints import weights as slots
-from sof_jax.constraints.base import Constraint, Listing
+from sof_jax.constraints.base import Constraint, Listing, without_gradient_if_impossible
 from sof_jax.logic.variables import NO_VALUE, Variables
 
 MAX_LISTED_ASSIGNMENTS = 2**14
@@ -62,6 +62,12 @@ class Everything(Constraint):
     def by_position(self, flat: Array) -> Array:
         (head,) = self.variables.unpack(flat).values()
         return head
+
+    def log_partition(self, weights: Array) -> Array:
+        if self.mask is not None:  # Padding gets weights that sum to one.
+            even = -np.log(self.variables.sizes, dtype=weights.dtype)[self.variables.slot_owners]
+            weights = jnp.where(slots.spread(self.variables, self.mask), weights, even)
+        return without_gradient_if_impossible(slots.normalize(self.variables, weights)[1])
 
     def log_mass(self, log_probs: Array) -> Array:
         return jnp.zeros_like(self.broadcast(log_probs)[..., 0])

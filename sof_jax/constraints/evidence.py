@@ -50,9 +50,6 @@ class Evidence(Constraint):
         root, mask = self.base.unclamped()
         return root, self._lift(0.0 if mask is None else mask)
 
-    def log_mass(self, log_probs: Array) -> Array:
-        return self.log_partition(log_probs)
-
     def log_partition(self, weights: Array) -> Array:
         return self.base.log_partition(self._lift(weights))
 

@@ -25,6 +25,11 @@ def log_wmc(schedule: Schedule, logits: Array) -> Array:
     return _call(_log_wmc_p, schedule, logits)[0][..., 0]
 
 
+def log_partition(schedule: Schedule, weights: Array) -> Array:
+    """The log of the total weight of a circuit's models, `[...]`."""
+    return _call(_log_partition_p, schedule, weights)[0][..., 0]
+
+
 def best_leaves(schedule: Schedule, weights: Array) -> tuple[Array, Array]:
     """The best model's weight, and which leaves it reaches. Each variable's best weight is 0."""
     root, flows = _call(_best_p, schedule, jax.lax.stop_gradient(weights))
@@ -66,9 +71,11 @@ def _rank(schedule: Schedule) -> int:
     return schedule.up.offsets.ndim - 1
 
 
-def _primitive(kernel: tiling.Kernel, *, has_root: bool = True, has_rows: bool = True) -> Primitive:
+def _primitive(
+    name: str, kernel: tiling.Kernel, *, has_root: bool = True, has_rows: bool = True
+) -> Primitive:
     """A primitive whose results are a root `[..., 1]`, an array like its first, or both."""
-    primitive = Primitive(f"circuit_{kernel.__name__}")
+    primitive = Primitive(f"circuit_{name}")
     primitive.multiple_results = True
     compiled = jax.jit(primitive.bind, static_argnames="tree")
 
@@ -133,42 +140,48 @@ def _batch(
     return results, [place] * len(results)
 
 
-_log_wmc_p = _primitive(sweeps.log_wmc, has_rows=False)
-_gradient_p = _primitive(sweeps.log_wmc_and_gradient)
-_curvature_p = _primitive(sweeps.curvature, has_root=False)
-_best_p = _primitive(sweeps.best_leaves)
-_sample_p = _primitive(sweeps.sample_leaves)
+def _differentiable(name: str, read: sweeps.Reader) -> Primitive:
+    """The primitive of a value. Its gradient and its Hessian's product are two more."""
+    value, gradient, curvature = (
+        functools.partial(kernel, read)
+        for kernel in (sweeps.value, sweeps.value_and_gradient, sweeps.curvature)
+    )
+    value_p = _primitive(name, value, has_rows=False)
+    gradient_p = _primitive(f"{name}_gradient", gradient)
+    curvature_p = _primitive(f"{name}_curvature", curvature, has_root=False)
+
+    def value_jvp(operands: Sequence[Array], tangents: Sequence[Any], *, tree: Any) -> Any:
+        root, slopes = gradient_p.bind(*operands, tree=tree)
+        return [root], [(slopes * tangents[-1]).sum(-1, keepdims=True)]
+
+    def gradient_jvp(operands: Sequence[Array], tangents: Sequence[Any], *, tree: Any) -> Any:
+        root, slopes = gradient_p.bind(*operands, tree=tree)
+        (change,) = curvature_p.bind(*operands, tangents[-1], tree=tree)
+        return [root, slopes], [(slopes * tangents[-1]).sum(-1, keepdims=True), change]
+
+    def curvature_jvp(operands: Sequence[Array], tangents: Sequence[Any], *, tree: Any) -> Any:
+        """Third derivatives are rare, and take JAX's own rules for the scans."""
+        schedule, arrays = _split(operands, tree)
+
+        def run(*arrays: Array) -> tuple[Array, ...]:
+            return tiling.run(curvature, schedule, arrays, is_cpu=False, devices=1)
+
+        return jax.jvp(run, tuple(arrays), tuple(map(ad.instantiate_zeros, tangents[-2:])))
+
+    def curvature_transpose(cotangents: Sequence[Any], *operands: Any, tree: Any) -> list[Any]:
+        """A Hessian is its own transpose."""
+        *known, _ = operands
+        cotangent = ad.instantiate_zeros(cotangents[0])
+        return [*(None for _ in known), *curvature_p.bind(*known, cotangent, tree=tree)]
+
+    ad.primitive_jvps[value_p] = value_jvp
+    ad.primitive_jvps[gradient_p] = gradient_jvp
+    ad.primitive_jvps[curvature_p] = curvature_jvp
+    ad.primitive_transposes[curvature_p] = curvature_transpose
+    return value_p
 
 
-def _log_wmc_jvp(operands: Sequence[Array], tangents: Sequence[Any], *, tree: Any) -> Any:
-    root, gradient = _gradient_p.bind(*operands, tree=tree)
-    return [root], [(gradient * tangents[-1]).sum(-1, keepdims=True)]
-
-
-def _gradient_jvp(operands: Sequence[Array], tangents: Sequence[Any], *, tree: Any) -> Any:
-    root, gradient = _gradient_p.bind(*operands, tree=tree)
-    (change,) = _curvature_p.bind(*operands, tangents[-1], tree=tree)
-    return [root, gradient], [(gradient * tangents[-1]).sum(-1, keepdims=True), change]
-
-
-def _curvature_jvp(operands: Sequence[Array], tangents: Sequence[Any], *, tree: Any) -> Any:
-    """Third derivatives are rare, and take JAX's own rules for the scans."""
-    schedule, arrays = _split(operands, tree)
-
-    def run(*arrays: Array) -> tuple[Array, ...]:
-        return tiling.run(sweeps.curvature, schedule, arrays, is_cpu=False, devices=1)
-
-    return jax.jvp(run, tuple(arrays), tuple(map(ad.instantiate_zeros, tangents[-2:])))
-
-
-def _curvature_transpose(cotangents: Sequence[Any], *operands: Any, tree: Any) -> list[Any]:
-    """A Hessian is its own transpose."""
-    *known, _ = operands
-    cotangent = ad.instantiate_zeros(cotangents[0])
-    return [*(None for _ in known), *_curvature_p.bind(*known, cotangent, tree=tree)]
-
-
-ad.primitive_jvps[_log_wmc_p] = _log_wmc_jvp
-ad.primitive_jvps[_gradient_p] = _gradient_jvp
-ad.primitive_jvps[_curvature_p] = _curvature_jvp
-ad.primitive_transposes[_curvature_p] = _curvature_transpose
+_log_wmc_p = _differentiable("log_wmc", sweeps.read_logits)
+_log_partition_p = _differentiable("log_partition", sweeps.read_weights)
+_best_p = _primitive("best_leaves", sweeps.best_leaves)
+_sample_p = _primitive("sample_leaves", sweeps.sample_leaves)

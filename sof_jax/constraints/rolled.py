@@ -59,6 +59,9 @@ class Rolled(Constraint):
         root, mask = self.inner.unclamped()
         return rolled(root, self.rank, self.kept), None if mask is None else self._forth(mask, 1)
 
+    def log_partition(self, weights: Array) -> Array:
+        return self._forth(self.inner.log_partition(self._back(weights)), 0)
+
     def log_mass(self, log_probs: Array) -> Array:
         return self._forth(self.inner.log_mass(self._back(log_probs)), 0)
 

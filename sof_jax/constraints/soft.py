@@ -68,8 +68,7 @@ def _probabilities(variables: Variables, logits: Array) -> tuple[Array, Array]:
     if not others.size:
         return true, false
     softmaxes = variables.without(np.flatnonzero(variables.is_boolean))
-    log_probs = weights.log_probs(softmaxes, jnp.moveaxis(_take(logits, others), 0, -1))
-    probs = jnp.exp(jnp.moveaxis(log_probs, -1, 0))
+    probs = jnp.exp(weights.log_probs_along(softmaxes, _take(logits, others), 0))
     order = np.argsort(np.concatenate([booleans, others]))
     return (
         _take(jnp.concatenate([true, probs]), order),
@@ -86,9 +85,14 @@ def _take(table: Array, index: np.ndarray) -> Array:
 
 def _gather(table: Array, step: Step) -> Any:
     """The operands, `[arity, rows, ...]`. A few are faster gathered one by one, into a list."""
-    if step.operation in ("and", "copy") and len(step.operands) <= _FEW:
+    if step.operation in ("and", "copy", "mass") and len(step.operands) <= _FEW:
         return [_take(table, column) for column in step.operands]
     return _take(table, step.operands)
+
+
+def _add_rows(x: Any) -> Array:
+    """XLA's reduction is many times slower than a few additions."""
+    return functools.reduce(jnp.add, x) if len(x) <= 2 * _FEW else x.sum(0)
 
 
 def _conjoin_rows(logic: str, x: Any) -> Array:
@@ -103,7 +107,7 @@ def _disjoin_rows(logic: str, x: Array) -> Array:
         return 1 - _conjoin_rows(logic, 1 - x)
     if logic == "godel":
         return x.max(0)
-    total = x.sum(0)
+    total = _add_rows(x)
     return jnp.where(total > 1, 1, total)  # At exactly 1, descent still lowers the violation.
 
 
@@ -125,12 +129,12 @@ def _apply_truth(logic: str, step: Step, x: Any) -> Array:
         case "or":
             return _disjoin_rows(logic, x)
         case "mass":
-            return _at_most_one(x.sum(0))
+            return _at_most_one(_add_rows(x))
         case "dot":
-            return _at_most_one((x[::2] * x[1::2]).sum(0))
+            return _at_most_one(_add_rows(x[::2] * x[1::2]))
         case "count":
             return _at_most_one(_tally(x, step.parameters))
-    return x.sum(0)
+    return _add_rows(x)
 
 
 def _tally(x: Array, tallies: Sequence[Tally]) -> Array:

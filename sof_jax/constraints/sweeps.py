@@ -15,6 +15,7 @@ from jax import Array, lax
 from sof_jax.compilers.schedule import Schedule, Sweep
 from sof_jax.constraints import weights
 from sof_jax.constraints.log_space import logaddexp_and_share
+from sof_jax.logic.variables import Variables
 
 jax.tree_util.register_dataclass(
     Sweep, ["pairs", "shares", "offsets", "outputs"], ["num_rows", "widths"]
@@ -22,22 +23,35 @@ jax.tree_util.register_dataclass(
 jax.tree_util.register_dataclass(Schedule, ["up", "down"], ["variables"])
 
 
-def log_wmc(schedule: Schedule, logits: Array) -> tuple[Array]:
-    """The log-probability of the models under independent outputs, `[1, batch]`."""
-    return log_wmc_and_gradient(schedule, logits)[:1]  # XLA drops the way down.
+Reader = Callable[[Variables, Array], tuple[Array, Array]]
+"""From a kernel's input to its leaves, and a term `[1, batch]` to add to the root."""
 
 
-def log_wmc_and_gradient(schedule: Schedule, logits: Array) -> tuple[Array, Array]:
+def read_logits(variables: Variables, logits: Array) -> tuple[Array, Array]:
+    return weights.log_probs_along(variables, logits, 0), jnp.zeros_like(logits[:1])
+
+
+def read_weights(variables: Variables, unnormalized: Array) -> tuple[Array, Array]:
+    leaves, total = weights.normalize(variables, unnormalized, 0)
+    return leaves, total[None]
+
+
+def value(read: Reader, schedule: Schedule, inputs: Array) -> tuple[Array]:
+    """The log of the total weight of the models, `[1, batch]`."""
+    return value_and_gradient(read, schedule, inputs)[:1]  # XLA drops the way down.
+
+
+def value_and_gradient(read: Reader, schedule: Schedule, inputs: Array) -> tuple[Array, Array]:
     """With respect to a leaf, the gradient is its flow: the chance that a model reaches it."""
-    leaves, pullback = jax.vjp(lambda x: weights.log_probs_along(schedule.variables, x, 0), logits)
+    (leaves, term), pullback = jax.vjp(functools.partial(read, schedule.variables), inputs)
     root, shares = _up(schedule, leaves, logaddexp_and_share)
-    return root, pullback(_down(schedule, root, shares))[0]
+    return root + term, pullback((_down(schedule, root, shares), jnp.ones_like(term)))[0]
 
 
-def curvature(schedule: Schedule, logits: Array, tangents: Array) -> tuple[Array]:
-    """The Hessian of `log_wmc` times `tangents`."""
-    both = functools.partial(log_wmc_and_gradient, schedule)
-    return jax.jvp(both, (logits,), (tangents,))[1][1:]
+def curvature(read: Reader, schedule: Schedule, inputs: Array, tangents: Array) -> tuple[Array]:
+    """The Hessian of `value` times `tangents`."""
+    both = functools.partial(value_and_gradient, read, schedule)
+    return jax.jvp(both, (inputs,), (tangents,))[1][1:]
 
 
 def best_leaves(schedule: Schedule, leaves: Array) -> tuple[Array, Array]:
@@ -64,8 +78,8 @@ def _up(
     """The root, and the share of each gate's value that comes from its left branch."""
 
     def gates(branches: Array, _: Array) -> tuple[list[Array], Array]:
-        value, share = gate(*jnp.split(branches, 2))
-        return [value], share
+        total, share = gate(*jnp.split(branches, 2))
+        return [total], share
 
     false_and_true = jnp.array([[-jnp.inf], [0]], leaves.dtype).repeat(leaves.shape[1], axis=1)
     buffer, shares = _sweep(schedule.up, jnp.concatenate([false_and_true, leaves]), gates)

@@ -64,18 +64,19 @@ def logits_of(variables: Variables, log_probs: Array) -> Array:
     return log_probs[..., count:] - take(false, sources) if count else log_probs
 
 
-def normalize(variables: Variables, weights: Array) -> tuple[Array, Array]:
-    """Weights that sum to one in each variable, and the log-totals `[..., variables]` removed."""
-    layout = _layout(variables)
-    false, true = weights[..., : variables.num_booleans], take(weights, layout.true_slots)
+def normalize(variables: Variables, weights: Array, axis: int = -1) -> tuple[Array, Array]:
+    """Weights that sum to one in each variable, and the log of the total that is removed."""
+    layout, axis = _layout(variables), axis % weights.ndim
+    false = take(weights, np.arange(variables.num_booleans), axis)
+    true = take(weights, layout.true_slots, axis)
     impossible = (false == -jnp.inf) & (true == -jnp.inf)
     logits = jnp.where(impossible, 0, true - false)
     booleans = log_sigmoids(logits)
     totals = jnp.where(logits > 0, true - booleans[1], false - booleans[0])
-    others = [log_normalize(take(weights, table)) for table in layout.tables]
+    others = [log_normalize(take(weights, table, axis), axis + 1) for table in layout.tables]
     return (
-        _join_slots(layout, booleans, [normalized for normalized, _ in others], weights.ndim - 1),
-        _join_variables(layout, [totals, *(total for _, total in others)]),
+        _join_slots(layout, booleans, [normalized for normalized, _ in others], axis),
+        sum((total.sum(axis) for _, total in others), totals.sum(axis)),
     )
 
 
@@ -84,7 +85,7 @@ def per_variable(reduce: Callable[..., Array], variables: Variables, slots: Arra
     layout = _layout(variables)
     pairs = jnp.stack([slots[..., : variables.num_booleans], take(slots, layout.true_slots)])
     others = [reduce(take(slots, table), axis=-1) for table in layout.tables]
-    return _join_variables(layout, [reduce(pairs, axis=0), *others])
+    return take(jnp.concatenate([reduce(pairs, axis=0), *others], -1), layout.variable_order)
 
 
 def spread(variables: Variables, values: Array) -> Array:
@@ -159,7 +160,3 @@ def _join_slots(
 ) -> Array:
     flat = [jax.lax.collapse(group, axis, axis + 2) for group in others]
     return take(jnp.concatenate([*booleans, *flat], axis), layout.slot_order, axis)
-
-
-def _join_variables(layout: _Layout, groups: list[Array]) -> Array:
-    return take(jnp.concatenate(groups, axis=-1), layout.variable_order)

@@ -102,14 +102,19 @@ def _log_share_of_samples(region: Region, normal: Normal, batch_shape: tuple[int
     half = ndtri(sobol.sobol_points(normal.dimension, sobol.NUM_NODES // 2))
     noise = leading(jnp.asarray(np.concatenate([half, -half])), 0, len(batch_shape))
     fixed = jax.lax.stop_gradient(normal)
+    # The points stay put, and importance weights, all equal in value, carry the gradient. Their
+    # logarithm is a quadratic form in the noise, so one matrix product gives them all.
+    offset, scale = normal.standardized(fixed.mean - normal.mean, fixed.scale_tril)
+    slope = jnp.einsum("...i,...ij->...j", offset, scale)
+    bend = (scale.mT @ scale - jnp.eye(normal.dimension)) / 2
+    coefficients = jnp.concatenate([slope, jax.lax.collapse(bend, -2)], -1)
 
     def part(noise: Array) -> Integral:
-        # The points stay put, and importance weights, all equal in value, carry the gradient.
-        x = fixed.push(noise)
-        log_weights = normal.evaluate(x) - fixed.evaluate(x)
-        inside = region.test(x)
-        log_weights = jnp.broadcast_to(log_weights, inside.shape)
-        return total(Integral(log_weights, (inside,)))
+        squares = jax.lax.collapse(noise[..., None] * noise[..., None, :], -2)
+        terms = jnp.concatenate([noise, squares], -1)
+        log_weights = -jnp.einsum("...t,...t->...", terms, coefficients)
+        inside = region.test(fixed.push(noise))
+        return total(Integral(jnp.broadcast_to(log_weights, inside.shape), (inside,)))
 
     return jnp.log(sum_in_blocks(part, batch_shape, noise).means[0] + 1e-12)
 

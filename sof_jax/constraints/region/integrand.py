@@ -15,6 +15,7 @@ from sof_jax.constraints.weights import log_normalize
 
 NODE_BLOCK = 256  # A fixed rule's length is a multiple of this.
 MAX_TERMS_AT_ONCE = 1 << 22
+_TERMS_IN_CACHE = 1 << 17
 
 
 def no_statistics(*nodes: Array) -> tuple[Array, ...]:
@@ -60,8 +61,8 @@ def total(parts: Integral) -> Integral:
 def sum_in_blocks(
     part: Callable[..., Integral], batch_shape: tuple[int, ...], *rows: Any
 ) -> Integral:
-    """`part(*rows)`, a sum over the rows, taken block by block if it would need much memory."""
-    if len(rows[0]) * math.prod(batch_shape) <= MAX_TERMS_AT_ONCE:
+    """`part(*rows)`, a sum over the rows, taken block by block if it would leave the cache."""
+    if len(rows[0]) * math.prod(batch_shape) <= _TERMS_IN_CACHE:
         return part(*rows)
     size = math.gcd(len(rows[0]), NODE_BLOCK)
     blocks = [each.reshape(-1, size, *each.shape[1:]) for each in rows]

@@ -10,6 +10,7 @@ import jax.numpy as jnp
 from jax import Array
 
 from sof_jax.compilers.regions.tables import Gates
+from sof_jax.constraints.region.integrand import leading
 
 
 @jax.tree_util.register_dataclass
@@ -35,18 +36,24 @@ class SignTest:
         return cls(**{**jax.device_put(gates)._asdict(), "depth": gates.depth})
 
     def __call__(self, points: Array) -> Array:
-        scaled = (points - self.origin) / self.scale
-        factors = jnp.concatenate([jnp.ones_like(scaled[..., :1]), scaled], -1)
-        monomials = jnp.ones_like(scaled[..., :1])
+        """Arrays here are `[terms, ...]`: a short last axis would not vectorise."""
+        scaled = jnp.moveaxis((points - self.origin) / self.scale, -1, 0)
+
+        def column(vector: Array) -> Array:
+            return leading(vector, vector.ndim - 1, scaled.ndim - 1)
+
+        monomials = jnp.ones_like(scaled[:1])
+        factors = jnp.concatenate([monomials, scaled])
         for indices in jnp.unstack(self.monomials, axis=-1):
-            monomials = monomials * _times(factors, jax.nn.one_hot(indices, factors.shape[-1]).mT)
+            monomials = monomials * _times(factors, jax.nn.one_hot(indices, len(factors)).mT)
         values = _times(monomials, self.coefficients)
-        atoms = jnp.where(self.strict, values < 0, values <= 0)
+        atoms = jnp.where(column(self.strict), values < 0, values <= 0)
+        lows, highs = map(column, jnp.unstack(self.limits, axis=-2))
         from_atoms = counts = _times(atoms, self.from_atoms)
         for _ in range(self.depth):  # Each round settles the gates one level further up.
-            gates = (self.limits[..., 0, :] <= counts) & (counts <= self.limits[..., 1, :])
+            gates = (lows <= counts) & (counts <= highs)
             counts = from_atoms + _times(gates, self.from_gates)
-        return gates[..., 0] & jnp.isfinite(values).all(-1)
+        return gates[0] & jnp.isfinite(values).all(0)
 
 
 @jax.tree_util.register_dataclass
@@ -63,4 +70,4 @@ class PredicateTest:
 
 
 def _times(rows: Array, matrix: Array) -> Array:
-    return jnp.einsum("...i,...ij->...j", rows.astype(matrix.dtype), matrix)
+    return jnp.einsum("i...,...ij->j...", rows.astype(matrix.dtype), matrix)

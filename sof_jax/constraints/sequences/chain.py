@@ -79,9 +79,6 @@ class Chain(Constraint):
         totals = self._tag_totals(self._position_weights(weights))
         return forward(LOG, self._lattice(totals), totals)[0]
 
-    def log_mass(self, log_probs: Array) -> Array:
-        return self.log_partition(log_probs)
-
     @jax.jit
     def best_model(self, weights: Array) -> Array:
         scores = weights = self._position_weights(weights)
