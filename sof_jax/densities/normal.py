@@ -64,7 +64,7 @@ class Normal(Density):
         return whitened
 
     def evaluate(self, x: Array) -> Array:
-        if self.dimension <= 3:  # Unrolled, it fuses with what comes before and after.
+        if self.dimension <= 6:  # Unrolled, it fuses with what comes before and after.
             squares = sum(z * z for z in self.whiten(x))
         else:
             squares = (_apply(self._inverse(), x - self.mean) ** 2).sum(-1)

@@ -16,6 +16,7 @@ from sof_jax.constraints.weights import log_normalize
 NODE_BLOCK = 256  # A fixed rule's length is a multiple of this.
 MAX_TERMS_AT_ONCE = 1 << 22
 _TERMS_IN_CACHE = 1 << 17
+INSIDE = "inside"  # Names the results of membership tests, which a gradient keeps: they are small.
 
 
 def no_statistics(*nodes: Array) -> tuple[Array, ...]:
@@ -66,7 +67,8 @@ def sum_in_blocks(
         return part(*rows)
     size = math.gcd(len(rows[0]), NODE_BLOCK)
     blocks = [each.reshape(-1, size, *each.shape[1:]) for each in rows]
-    return total(jax.lax.map(jax.checkpoint(lambda block: part(*block)), blocks))
+    policy = jax.checkpoint_policies.save_only_these_names(INSIDE)
+    return total(jax.lax.map(jax.checkpoint(lambda block: part(*block), policy=policy), blocks))
 
 
 def leading(x: Array, axis: int, rank: int) -> Array:

@@ -8,9 +8,10 @@ from dataclasses import dataclass, field
 import jax
 import jax.numpy as jnp
 from jax import Array
+from jax.ad_checkpoint import checkpoint_name
 
 from sof_jax.compilers.regions.tables import Gates
-from sof_jax.constraints.region.integrand import leading
+from sof_jax.constraints.region.integrand import INSIDE, leading
 
 
 @jax.tree_util.register_dataclass
@@ -53,7 +54,7 @@ class SignTest:
         for _ in range(self.depth):  # Each round settles the gates one level further up.
             gates = (lows <= counts) & (counts <= highs)
             counts = from_atoms + _times(gates, self.from_gates)
-        return gates[0] & jnp.isfinite(values).all(0)
+        return checkpoint_name(gates[0] & jnp.isfinite(values).all(0), INSIDE)
 
 
 @jax.tree_util.register_dataclass

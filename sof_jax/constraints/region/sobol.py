@@ -66,7 +66,9 @@ def _noise(dimension: int, rows: int, proposals: int, rank: int, scrambling: int
 
 
 def _log_logistic(y: Array) -> Array:
-    return -jnp.abs(y).sum(-1) - 2 * jnp.log((1 + jnp.exp(-jnp.abs(y))).prod(-1))
+    """Unrolled, since XLA reduces a short last axis slowly."""
+    sizes = jnp.unstack(jnp.abs(y), axis=-1)
+    return -sum(sizes) - 2 * jnp.log(math.prod(1 + jnp.exp(-each) for each in sizes))
 
 
 class Space(NamedTuple):
