@@ -43,7 +43,6 @@ class Settings(study.Settings):
     name = "ner"
 
     sizes: str = flag("400,1600,6400,25600", "The numbers of labelled sentences.")
-    repeated_up_to: int = flag(1600, "Larger sizes get one seed.")
 
 
 def load(settings: Settings) -> tuple[list[Sentence], list[Sentence]]:
@@ -169,8 +168,7 @@ def main(settings: Settings) -> list[study.Run]:
     plain, constrained = settings.optimizers(len(RULES))
     plain_loss, constrained_loss = make_loss(model, None), make_loss(model, settings.logic)
 
-    runs = []
-    for size, seed in study.plan(settings, sizes, settings.repeated_up_to):
+    def prepare(size: int, seed: int) -> study.Trial:
         chosen = [pool[i] for i in np.random.default_rng(seed).permutation(len(pool))[:size]]
         encode = batches.encoder(map(features, chosen), settings.vocabulary)
         examples = [{"tokens": encode(features(each)), "labels": labels(each)} for each in chosen]
@@ -187,15 +185,18 @@ def main(settings: Settings) -> list[study.Run]:
             (constrained_loss, constrained, None),
             (constrained_loss, constrained, unlabelled),
         ]
-        for method, (loss_fn, optimizer, extra) in zip(METHODS, recipes, strict=True):
-            run: study.Run = {"size": size, "seed": seed, "method": method}
-            stream = make_stream(labelled, extra, settings.batch_size, seed)
-            weighted = Partial(loss_fn, class_weights)
-            params = study.train(settings, run, model, weighted, optimizer, stream, size)
-            found = batches.predict(functools.partial(decode, model, params), to_score)
-            run["scores"] = {name: score(scored, [f[name] for f in found]) for name in found[0]}
-            runs.append(run)
-            settings.write_json(runs)
+        methods = {
+            name: study.Method(
+                Partial(loss_fn, class_weights),
+                optimizer,
+                make_stream(labelled, extra, settings.batch_size, seed),
+            )
+            for name, (loss_fn, optimizer, extra) in zip(METHODS, recipes, strict=True)
+        }
+        return study.Trial(size, methods, to_score)
+
+    decoder, scorer = functools.partial(decode, model), functools.partial(score, scored)
+    runs = study.compare(settings, model, sizes, prepare, decoder, scorer)
     report(settings, runs)
     return runs
 

@@ -145,10 +145,8 @@ def main(settings: Settings) -> list[study.Run]:
     if not 0 < min(percents) <= max(percents) <= 100:
         raise ValueError(f"--percents must lie above 0 and up to 100, got {settings.percents}.")
     pool, scored = load(settings)
-    tags, gold = (
-        tuple(sorted({t for each in pool for t in gold_tags(each)})),
-        [*map(gold_tags, scored)],
-    )
+    tags = tuple(sorted({tag for each in pool for tag in gold_tags(each)}))
+    gold = [*map(gold_tags, scored)]
     longest = max(len(each.words) for each in pool + scored)
     widths = [*(width for width in (20, 36, 72) if width < longest), longest]
     model = settings.model(len(tags))
@@ -158,8 +156,7 @@ def main(settings: Settings) -> list[study.Run]:
     losses = make_loss(model, tags, None), make_loss(model, tags, settings.logic)
     recipes = list(zip(("B", "CL"), losses, settings.optimizers(num_rules), strict=True))
 
-    runs = []
-    for percent, seed in study.plan(settings, percents, settings.repeated_up_to):
+    def prepare(percent: float, seed: int) -> study.Trial:
         size = max(1, round(len(pool) * percent / 100))
         chosen = [pool[i] for i in np.random.default_rng(seed).permutation(len(pool))[:size]]
         encode = batches.encoder(map(features, chosen), settings.vocabulary)
@@ -170,14 +167,11 @@ def main(settings: Settings) -> list[study.Run]:
         for example, each in zip(examples, chosen, strict=True):
             example["labels"] = np.array([tags.index(tag) for tag in gold_tags(each)], np.int32)
         stream = training.bucketed(batches.in_buckets(examples, widths), settings.batch_size, seed)
-        buckets = batches.in_buckets(to_score, widths)
-        for method, loss_fn, optimizer in recipes:
-            run: study.Run = {"size": percent, "seed": seed, "method": method}
-            params = study.train(settings, run, model, loss_fn, optimizer, stream, size)
-            found = batches.predict(functools.partial(decode, model, tags, params), buckets)
-            run["scores"] = {name: score(tags, gold, [f[name] for f in found]) for name in found[0]}
-            runs.append(run)
-            settings.write_json(runs)
+        methods = {name: study.Method(loss, optimizer, stream) for name, loss, optimizer in recipes}
+        return study.Trial(size, methods, batches.in_buckets(to_score, widths))
+
+    decoder, scorer = functools.partial(decode, model, tags), functools.partial(score, tags, gold)
+    runs = study.compare(settings, model, percents, prepare, decoder, scorer)
     report(settings, runs)
     return runs
 

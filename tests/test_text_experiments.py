@@ -55,6 +55,9 @@ def test_gmb_keeps_every_word_and_drops_repeats(tmp_path):
         (("None", ",", "Café"), ("NN", ",", "NNP"), ("O", "O", "B-org")),
         (("Go",), ("VB",), ("O",)),
     ]
+    for encoding in ("utf-8", "utf-8-sig"):
+        with pytest.raises(ValueError, match="saved as UTF-8"):
+            corpora.read_gmb(write(tmp_path / "again.csv", path.read_text("cp1252"), encoding))
     with pytest.raises(ValueError, match="line 3"):
         corpora.read_gmb(write_gmb(tmp_path, [["Go,VB,O", "on,O"]]))
 

@@ -28,6 +28,9 @@ class Proposition(NamedTuple):
 
 def read_gmb(path: Path) -> list[Sentence]:
     """The distinct sentences of the Groningen Meaning Bank's `ner_dataset.csv`, in order."""
+    content = path.read_bytes()
+    if not content.isascii() and content == content.decode(errors="ignore").encode():
+        raise ValueError(f"{path} has been saved as UTF-8. Use the published, Windows-1252 file.")
     sentences: list[list[list[str]]] = []
     with path.open(encoding="cp1252", newline="") as file:
         rows = csv.reader(file)

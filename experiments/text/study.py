@@ -1,9 +1,10 @@
 """What the two studies of taggers do alike: their settings, optimisers, training and tables."""
 
 import dataclasses
+import functools
 import math
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import numpy as np
@@ -12,6 +13,8 @@ import optax
 import sof_jax as sof
 from experiments import reporting
 from experiments.reporting import flag
+from experiments.text import batches
+from experiments.text.batches import Arrays
 from sof_jax import models, training
 
 Run = dict[str, Any]
@@ -21,6 +24,7 @@ Run = dict[str, Any]
 @dataclasses.dataclass(frozen=True)
 class Settings(reporting.Settings):
     validation: bool = flag(False, "Score on the validation split, to choose the other flags.")
+    repeated_up_to: float = flag(1600.0, "Larger sizes get one seed.")
     vocabulary: int = flag(4000, "The number of embeddings, for words, endings and shapes.")
     embedding: int = flag(256, "The width of the embeddings.")
     units: int = flag(128, "The width of each direction of the LSTM.")
@@ -52,42 +56,69 @@ class Settings(reporting.Settings):
         return 2 if self.quick else math.ceil(self.effort * math.sqrt(examples))
 
 
-def train(
+class Method(NamedTuple):
+    """One way to train."""
+
+    loss_fn: training.LossFn
+    optimizer: Any
+    stream: training.Stream
+
+
+class Trial(NamedTuple):
+    """The methods to compare on one sample of the training data."""
+
+    examples: int
+    methods: Mapping[str, Method]
+    to_score: Sequence[Arrays]  # Buckets.
+
+
+def compare(
     settings: Settings,
-    run: Run,
     model: models.BiLSTM,
-    loss_fn: training.LossFn,
-    optimizer: Any,
-    stream: training.Stream,
-    examples: int,
-) -> Any:
-    """The last parameters of a run. Every method starts from the same ones for a seed."""
+    sizes: Sequence[Any],
+    prepare: Callable[[Any, int], Trial],
+    decode: Callable[[Any, Arrays], Mapping[str, Arrays]],
+    score: Callable[[Sequence[Arrays]], dict[str, float]],
+) -> list[Run]:
+    """Trains each method at each size and seed, and scores each of its decodings.
+
+    Args:
+        settings: Sizes past its `repeated_up_to` get one seed.
+        model: Every method starts from the same parameters for a seed, and keeps its last.
+        sizes: The amounts of training data.
+        prepare: From a size and a seed to their trial.
+        decode: From parameters and a batch to the rows of each decoding.
+        score: From one decoding's rows, in the examples' order, to its measures.
+    """
+    runs: list[Run] = []
+    for size in sizes:
+        for seed in settings.seed_range if size <= settings.repeated_up_to else [0]:
+            trial = prepare(size, seed)
+            for name, method in trial.methods.items():
+                label = f"size {size:g}, seed {seed}, {name}"
+                params = train(model, method, settings.steps(trial.examples), seed, label)
+                found = batches.predict(functools.partial(decode, params), trial.to_score)
+                scores = {way: score([each[way] for each in found]) for way in found[0]}
+                runs.append({"size": size, "seed": seed, "method": name, "scores": scores})
+                settings.write_json(runs)
+    return runs
+
+
+def train(model: models.BiLSTM, method: Method, steps: int, seed: int, label: str) -> Any:
     tokens, lengths = np.zeros((1, 1, 1), np.int32), np.ones(1, np.int32)
-    params = _initialize(model, jax.random.key(run["seed"]), tokens, lengths)
-    steps, label = settings.steps(examples), "size {size:g}, seed {seed}, {method}".format(**run)
     return training.fit(
-        loss_fn,
-        params,
-        optimizer,
-        stream,
+        method.loss_fn,
+        _initialize(model, jax.random.key(seed), tokens, lengths),
+        method.optimizer,
+        method.stream,
         steps=steps,
-        seed=run["seed"],
+        seed=seed,
         report_every=steps,
         progress=label,
     ).params
 
 
 _initialize = jax.jit(lambda model, *arguments: model.init(*arguments), static_argnums=0)
-
-
-def plan(settings: Settings, sizes: Sequence[Any], repeated_up_to: float) -> list[tuple[Any, int]]:
-    """The sizes and seeds to run. Sizes past `repeated_up_to` get one seed."""
-    return [
-        (size, seed)
-        for size in sizes
-        for seed in settings.seed_range
-        if size <= repeated_up_to or seed == 0
-    ]
 
 
 def by_size(runs: Sequence[Run], method: str, decoding: str, measure: str) -> dict[Any, np.ndarray]:

@@ -1,22 +1,19 @@
-"""What `sof train` says before and after: text, metrics.json and plots."""
+"""What `sof train` says before and after, as text and in metrics.json."""
 
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from sof_jax.cli import checking, output, run_folder
+from sof_jax.cli import charts, checking, output, run_folder
 from sof_jax.cli.checking import Breaches
 from sof_jax.cli.classifier import Classifier
 from sof_jax.cli.output import plural
 from sof_jax.cli.recipe import Recipe
 from sof_jax.constraints.base import Constraint
 from sof_jax.data.dataset import Dataset, Rows
-from sof_jax.files import replacing
 from sof_jax.logic.rules import Rules
-from sof_jax.training import plots
 
-_PLOTTED_RULES = 8
 _SHARES = {
     "exact_match": "rows with every label right",
     "label_accuracy": "labels right",
@@ -118,12 +115,14 @@ def conclude(
         about["multipliers"] = [{"rule": name, "multiplier": value} for name, value in pairs]
     output.write_json(folder / run_folder.METRICS, {"version": 1, **scores, **metrics, **about})
     written = [run_folder.MODEL + "/", run_folder.METRICS, run_folder.TRAINING_PLOT]
-    _plot_training(folder / run_folder.TRAINING_PLOT, compared)
+    histories = {name: each.history for name, (each, _) in compared.items()}
+    tested = {name: each for name, (_, each) in compared.items()}
+    charts.plot_training(folder / run_folder.TRAINING_PLOT, histories, tested)
     if multipliers is not None and len(rules):
-        _plot_rules(folder / run_folder.RULES_PLOT, rules, outcome.history)
+        charts.plot_rules(folder / run_folder.RULES_PLOT, rules, outcome.history)
         written.append(run_folder.RULES_PLOT)
 
-    _print_scores(data.test.size, {name: each for name, (_, each) in compared.items()})
+    _print_scores(data.test.size, tested)
     if broken:
         header = ["rule", "test rows", "multiplier"][: len(broken[0])]
         lines = [list(map(format, each.values(), ["", ",", ".3g"])) for each in broken]
@@ -141,45 +140,3 @@ def _print_scores(count: int, compared: dict[str, dict[str, float]]) -> None:
         shares = (each[prefix + key] for each in compared.values() for prefix in ("raw_", ""))
         print(f"  {title:28}" + "".join(f"{share:10.1%}" for share in shares))
     print("Raw takes each output's best value; decoded, the best labelling that obeys the rules.")
-
-
-def _plot_training(path: Path, compared: dict[str, tuple[Outcome, dict[str, float]]]) -> None:
-    histories = {name: outcome.history for name, (outcome, _) in compared.items()}
-    first = next(iter(histories.values()))
-    losses = {f"labels, {name}": history["label_loss"] for name, history in histories.items()}
-    if "objective" in first:
-        losses["objective"] = first["objective"]
-    with (
-        replacing(path) as scratch,
-        plots.figure(scratch, columns=2 + ("validation" in first)) as (left, *middle, right),
-    ):
-        style: dict[str, Any] = {
-            "title": "Training loss, as a share of a guess's",
-            "ylim": (0, None),
-        }
-        plots.lines(left, first["step"], losses, xlabel="step", **style)
-        for panel in middle:
-            errors = {name: -history["validation"] for name, history in histories.items()}
-            plots.lines(panel, first["step"], errors, xlabel="step", title="Validation Brier score")
-        bars = {
-            "all right,\nraw": "raw_exact_match",
-            "all right,\ndecoded": "exact_match",
-            "break a rule,\nraw": "raw_violation_rate",
-        }
-        for index, (name, (_, scores)) in enumerate(compared.items()):
-            places = np.arange(len(bars)) + 0.4 * index - 0.2 * (len(compared) - 1)
-            heights = [100 * scores[key] for key in bars.values()]
-            right.bar_label(right.bar(places, heights, 0.38, label=name), fmt="%.0f")
-        right.set_xticks(range(len(bars)), bars)
-        right.set(title="Test rows, %", ylim=(0, 120), yticks=range(0, 101, 20))
-        right.legend(ncols=2, loc="upper center")
-
-
-def _plot_rules(path: Path, rules: Rules, history: dict[str, np.ndarray]) -> None:
-    """The rules that are violated most at the end."""
-    worst = np.argsort(-history["violations"][-1], kind="stable")[:_PLOTTED_RULES]
-    names = {f"{rule + 1}. {output.shorten(rules.names[rule], 32)}": rule for rule in worst}
-    with replacing(path) as scratch, plots.figure(scratch, columns=2) as panels:
-        for panel, key in zip(panels, ("violations", "multipliers"), strict=True):
-            curves = {name: history[key][:, rule] for name, rule in names.items()}
-            plots.lines(panel, history["step"], curves, xlabel="step", title=key.capitalize())

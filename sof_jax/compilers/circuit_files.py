@@ -208,7 +208,7 @@ def _overlapping_gate(circuit: Nnf) -> int | None:
     at once. Bit `i` of each mask below belongs to the `i`-th model.
     """
     bits, everything = random.Random(0).getrandbits, (1 << _NUM_PROBES) - 1
-    gates = list(enumerate(circuit.gates, FIRST_SLOT + circuit.variables.num_slots))
+    gates = list(enumerate(circuit.gates, circuit.first_gate))
     reached = defaultdict(int, {circuit.root: everything})
     for node, (is_or, inputs) in reversed(gates):
         left = reached[node]

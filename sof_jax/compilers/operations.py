@@ -53,7 +53,7 @@ class Operations:
 
 def upward(nnf: Nnf) -> Operations:
     """The operations from the leaves, which keep their numbers, to the root."""
-    first_gate = FIRST_SLOT + nnf.variables.num_slots
+    first_gate = nnf.first_gate
     operations = Operations(first_gate, zero=TRUE)
     depths = operations.depths
     uses = nnf.uses()

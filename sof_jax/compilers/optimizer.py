@@ -17,6 +17,7 @@ from pysat.examples.rc2 import RC2
 from pysat.formula import WCNF
 
 from sof_jax.compilers import sat
+from sof_jax.compilers.cnf import Cnf
 from sof_jax.compilers.program import Program, clause_row, to_matrix
 from sof_jax.compilers.race import OverBudget
 from sof_jax.logic.rules import Rules
@@ -77,7 +78,7 @@ class Encoding:
         return None if model is None else model[self.booleans] == (self.signs > 0)
 
 
-class CoreSearch(sat.Cnf):
+class CoreSearch(Cnf):
     @functools.cached_property
     def _inequalities(self) -> tuple[Any, np.ndarray]:
         return to_matrix([clause_row(clause) for clause in self.clauses], self.size)

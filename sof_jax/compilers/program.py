@@ -10,8 +10,8 @@ from typing import Any, NamedTuple
 import numpy as np
 from scipy import sparse
 
+from sof_jax.compilers.cnf import Cnf
 from sof_jax.compilers.exclusions import cover_with_cliques
-from sof_jax.compilers.sat import Cnf
 from sof_jax.compilers.translation import Addend, Part
 from sof_jax.logic.formula import Term
 from sof_jax.logic.variables import Domain

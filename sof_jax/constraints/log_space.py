@@ -1,4 +1,4 @@
-"""Two-term sums in log space, with exact derivatives of every order at ties and at infinities."""
+"""Sums in log space, with exact derivatives of every order at ties and at infinities."""
 
 from typing import Any
 
@@ -17,6 +17,19 @@ def _log1p_series(low: float, high: float, degree: int) -> list[float]:
 # Exact to float32's precision, and on a CPU three times as fast as XLA's `log1p`.
 _UP_TO_ONE, _DOWN_TO_MINUS_HALF = _log1p_series(0, 1, 8), _log1p_series(-0.5, 0, 8)
 _NEGLIGIBLE = 1e-35
+
+
+def log_normalize(x: Array, axis: int = -1) -> tuple[Array, Array]:
+    """`log_softmax` and `logsumexp`, with their limits and finite gradients at infinite inputs."""
+    top = jax.lax.stop_gradient(x).max(axis, keepdims=True)
+    infinite = jnp.isinf(top)
+    shifted = jnp.where(infinite, jnp.where(x == top, 0, -jnp.inf), x - jnp.where(infinite, 0, top))
+    excess = jnp.log(jnp.exp(shifted).sum(axis, keepdims=True))
+    return shifted - excess, (top + excess).squeeze(axis)
+
+
+def logsumexp(x: Array, axis: int = -1) -> Array:
+    return log_normalize(x, axis)[1]
 
 
 @jax.custom_jvp

@@ -59,16 +59,14 @@ class _HingePlanner(ValuePlanner):
 
 def _probabilities(variables: Variables, logits: Array) -> tuple[Array, Array]:
     """The probability of each logit's value, and its complement. The two add to exactly 1."""
-    is_boolean = np.repeat(variables.is_boolean, np.diff(variables.columns))
-    booleans, others = np.flatnonzero(is_boolean), np.flatnonzero(~is_boolean)
+    booleans, others = variables.columns_by_kind
     x = _take(logits, booleans)
     odds = jnp.exp(jnp.where(x > 0, -x, x))  # Of the less likely value, so neither end saturates.
     rare = odds / (1 + odds)
     true, false = jnp.where(x > 0, 1 - rare, rare), jnp.where(x > 0, rare, 1 - rare)
     if not others.size:
         return true, false
-    softmaxes = variables.without(np.flatnonzero(variables.is_boolean))
-    probs = jnp.exp(weights.log_probs_along(softmaxes, _take(logits, others), 0))
+    probs = jnp.exp(weights.log_probs_along(variables.softmaxes, _take(logits, others), 0))
     order = np.argsort(np.concatenate([booleans, others]))
     return (
         _take(jnp.concatenate([true, probs]), order),

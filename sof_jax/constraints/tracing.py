@@ -43,6 +43,15 @@ def precisely_jitted(function: Function, static: tuple[str, ...] = ()) -> Functi
     return cast(Function, jax.jit(traced, static_argnames=static))
 
 
+def on_host(x: Any) -> np.ndarray | None:
+    """The values of `x`, for checking, if this process can see them now."""
+    is_hidden = any(
+        isinstance(leaf, jax.core.Tracer) or not getattr(leaf, "is_fully_addressable", True)
+        for leaf in jax.tree.leaves(x)
+    )
+    return None if is_hidden else np.asarray(x)
+
+
 def on_any_mesh(function: Callable[..., Array], like: Callable[..., Array], *args: Any) -> Array:
     """`function(*args)`. Under explicit mesh axes its result is sharded as `like(*args)` is."""
     meshes = (jax.typeof(leaf).sharding.mesh for leaf in jax.tree.leaves(args))

@@ -14,7 +14,7 @@ import numpy as np
 from jax import Array
 from jax.typing import ArrayLike
 
-from sof_jax.constraints.log_space import log_sigmoids
+from sof_jax.constraints.log_space import log_normalize, log_sigmoids
 from sof_jax.logic.variables import NO_VALUE, Variables
 
 _MAX_SLICES = 4
@@ -24,19 +24,6 @@ def as_float(x: ArrayLike) -> Array:
     """`x` in float32, or in float64 if it is already."""
     x = jnp.asarray(x)
     return x if x.dtype == jnp.float64 else x.astype(jnp.float32)
-
-
-def log_normalize(x: Array, axis: int = -1) -> tuple[Array, Array]:
-    """`log_softmax` and `logsumexp`, with their limits and finite gradients at infinite inputs."""
-    top = jax.lax.stop_gradient(x).max(axis, keepdims=True)
-    infinite = jnp.isinf(top)
-    shifted = jnp.where(infinite, jnp.where(x == top, 0, -jnp.inf), x - jnp.where(infinite, 0, top))
-    excess = jnp.log(jnp.exp(shifted).sum(axis, keepdims=True))
-    return shifted - excess, (top + excess).squeeze(axis)
-
-
-def logsumexp(x: Array, axis: int = -1) -> Array:
-    return log_normalize(x, axis)[1]
 
 
 def log_probs(variables: Variables, logits: ArrayLike) -> Array:

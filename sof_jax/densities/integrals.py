@@ -9,6 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+from sof_jax.constraints.log_space import logsumexp
 from sof_jax.constraints.region import Region, panels, sobol
 from sof_jax.constraints.region.integrand import (
     Integral,
@@ -18,7 +19,6 @@ from sof_jax.constraints.region.integrand import (
     total,
 )
 from sof_jax.constraints.tracing import redo_where
-from sof_jax.constraints.weights import logsumexp
 from sof_jax.densities import slices
 from sof_jax.densities.normal import LOG_ROOT_TAU, Normal
 from sof_jax.distributions import Mixture

@@ -14,10 +14,10 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
+from sof_jax.constraints.log_space import logsumexp
 from sof_jax.constraints.region import Region
 from sof_jax.constraints.region.integrand import Integral, Integrand, total
 from sof_jax.constraints.tracing import on_any_mesh, precisely_jitted
-from sof_jax.constraints.weights import logsumexp
 from sof_jax.densities import integrals
 from sof_jax.densities.base import Density, as_density, dimension_of, is_density
 from sof_jax.densities.normal import Normal

@@ -6,15 +6,13 @@ import abc
 from collections.abc import Callable
 from typing import Any, NamedTuple, Self
 
-import jax
 import jax.numpy as jnp
-import numpy as np
 from jax import Array
 from jax.typing import ArrayLike
 
 from sof_jax.constraints import weights as slots
 from sof_jax.constraints.base import Constraint, Listing, or_no_value
-from sof_jax.constraints.tracing import Pytree, precisely_jitted
+from sof_jax.constraints.tracing import Pytree, on_host, precisely_jitted
 from sof_jax.distributions.numerics import finite, round_into
 from sof_jax.logic.variables import Variables
 
@@ -166,15 +164,6 @@ def as_variables(variables: Any) -> Variables:
     if variables.is_real:
         raise ValueError(f"{variables} are real, so they take a density such as `sof.Normal`.")
     return variables
-
-
-def on_host(x: Any) -> np.ndarray | None:
-    """The values of `x`, for checking, if this process can see them now."""
-    is_hidden = any(
-        isinstance(leaf, jax.core.Tracer) or not getattr(leaf, "is_fully_addressable", True)
-        for leaf in jax.tree.leaves(x)
-    )
-    return None if is_hidden else np.asarray(x)
 
 
 def as_weights(weights: ArrayLike) -> Array:

@@ -7,7 +7,6 @@ from typing import Any, Self
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 from jax import Array
 from jax.typing import ArrayLike
 
@@ -226,13 +225,11 @@ def _log_power_sum(variables: Variables, logits: Array, exponent: float) -> Arra
     For a sigmoid, `sum sqrt(p) = sqrt(1 + sech(l / 2))` and `sum p^2 = 1 / (1 + sech(l))`.
     """
     scale, factor = {0.5: (0.5, 0.5), 2: (1, -1)}[exponent]
-    is_boolean = np.repeat(variables.is_boolean, np.diff(variables.columns))
-    booleans = slots.take(logits, np.flatnonzero(is_boolean))
+    booleans, others = (slots.take(logits, each) for each in variables.columns_by_kind)
     decay = jnp.exp(scale * jnp.where(booleans > 0, -booleans, booleans))
     total = factor * jnp.log1p(2 * decay / (1 + decay**2)).sum(-1)
-    if is_boolean.all():
+    if not len(softmaxes := variables.softmaxes):
         return total
-    others = variables.without(np.flatnonzero(variables.is_boolean))
-    log_probs = slots.log_probs(others, slots.take(logits, np.flatnonzero(~is_boolean)))
-    sums = slots.per_variable(jnp.sum, others, jnp.exp(exponent * log_probs))
+    powers = jnp.exp(exponent * slots.log_probs(softmaxes, others))
+    sums = slots.per_variable(jnp.sum, softmaxes, powers)
     return total + jnp.log(sums).sum(-1)

@@ -12,6 +12,7 @@ from jax.typing import ArrayLike
 from sof_jax.constraints import weights as slots
 from sof_jax.constraints.base import Constraint
 from sof_jax.constraints.everything import Everything
+from sof_jax.constraints.log_space import logsumexp
 from sof_jax.constraints.rolled import Rolled, roll
 from sof_jax.constraints.tracing import precisely_jitted
 from sof_jax.distributions.base import Distribution, Rows, as_weights, broadcast_batches
@@ -92,7 +93,7 @@ class Mixture(Distribution):
     @precisely_jitted
     def log_prob(self, x: ArrayLike) -> Array:
         each = self.components.log_prob(jnp.asarray(x)[..., None, :])
-        return slots.logsumexp(self.log_weights + each)
+        return logsumexp(self.log_weights + each)
 
     def draw(self, key: Array, shape: tuple[int, ...]) -> Array:
         choosing, drawing = jax.random.split(key)
@@ -119,7 +120,7 @@ class Mixture(Distribution):
         rows = self._discrete.rows()
         if rows is not None and rows.assignments.shape[-3:-2] in ((), (1,)):
             shared = jnp.array(rows.assignments, ndmin=3)[..., 0, :, :]
-            return Rows(shared, slots.logsumexp(self.log_weights[..., None] + rows.log_probs, -2))
+            return Rows(shared, logsumexp(self.log_weights[..., None] + rows.log_probs, -2))
         listing = Everything(self.variables, self.present).listing()
         return listing and Rows.evaluate(self.log_prob, self.batch_shape, listing)
 

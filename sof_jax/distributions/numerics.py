@@ -5,7 +5,7 @@ import jax.numpy as jnp
 from jax import Array
 from jax.typing import ArrayLike
 
-from sof_jax.constraints import weights as slots
+from sof_jax.constraints.log_space import log_normalize
 
 
 def finite(x: Array) -> Array:
@@ -20,7 +20,7 @@ def log_or_impossible(x: Array) -> Array:
 
 def log_softmax(x: Array) -> Array:
     """Normalises the last axis. A row that is all -inf stays so."""
-    normalized, total = slots.log_normalize(x)
+    normalized, total = log_normalize(x)
     return jnp.where(total[..., None] == -jnp.inf, -jnp.inf, normalized)
 
 

@@ -14,6 +14,7 @@ from jax import Array
 
 from sof_jax.constraints import weights as slots
 from sof_jax.constraints.base import MAX_LISTED_MODELS, Constraint, Listing
+from sof_jax.constraints.log_space import logsumexp
 from sof_jax.distributions.base import Distribution, Rows, TooManyModels
 from sof_jax.distributions.factored import Factored, Independent
 from sof_jax.distributions.mixture import Mixture
@@ -47,19 +48,19 @@ def log_overlap(p: Distribution, q: Distribution, a: float, b: float, route: Rou
     elif a == 1 and _is_cheaper_by_component(p, q):
         assert isinstance(p, Mixture)
         each = log_overlap(p.components, q.with_component_axis(), a, b, route)
-        return slots.logsumexp(p.log_weights + each)
+        return logsumexp(p.log_weights + each)
     elif b == 1 and _is_cheaper_by_component(q, p):
         assert isinstance(q, Mixture)
         each = log_overlap(p.with_component_axis(), q.components, a, b, route)
-        return slots.logsumexp(q.log_weights + each)
+        return logsumexp(q.log_weights + each)
     log_p, log_q, log_measure = _points(p, q, route, either_side=True)
-    return slots.logsumexp(log_measure + power(log_p, a) + power(log_q, b))
+    return logsumexp(log_measure + power(log_p, a) + power(log_q, b))
 
 
 def log_squared_norm(p: Distribution, route: Route) -> Array:
     """`log sum_s p(s)^2`."""
     if isinstance(p, Table):
-        return slots.logsumexp(2 * p.rows().log_probs)
+        return logsumexp(2 * p.rows().log_probs)
     return log_overlap(p, p, 1, 1, route._replace(same_rules=p.constraint is not None))
 
 
@@ -161,7 +162,7 @@ def _points(p: Distribution, q: Distribution, route: Route, *, either_side: bool
     log_p = _at(p, samples) + jnp.where(p.is_impossible()[..., None], -jnp.inf, 0)
     # The samples depend on `p`. Importance weights, all equal in value, carry that gradient.
     fixed = jax.lax.stop_gradient(finite(log_p))
-    log_measure = -fixed - slots.logsumexp(finite(log_p) - fixed)[..., None]
+    log_measure = -fixed - logsumexp(finite(log_p) - fixed)[..., None]
     return Points(log_p, _at(q, samples), log_measure)
 
 

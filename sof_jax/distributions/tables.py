@@ -14,14 +14,13 @@ from sof_jax.constraints import weights as slots
 from sof_jax.constraints.base import Constraint, Listing
 from sof_jax.constraints.everything import all_assignments, space_size, strides
 from sof_jax.constraints.rolled import roll
-from sof_jax.constraints.tracing import precisely_jitted
+from sof_jax.constraints.tracing import on_host, precisely_jitted
 from sof_jax.distributions.base import (
     Distribution,
     Rows,
     as_variables,
     as_weights,
     broadcast_batches,
-    on_host,
 )
 from sof_jax.distributions.numerics import log_or_impossible, log_softmax, override
 from sof_jax.logic.variables import NO_VALUE, Variables

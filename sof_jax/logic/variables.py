@@ -164,6 +164,17 @@ class Variables:
         """Variable `i` owns the logits `columns[i]:columns[i + 1]`."""
         return np.cumsum([0, *(domain.width for domain in self.domains)])
 
+    @cached_property
+    def columns_by_kind(self) -> tuple[np.ndarray, np.ndarray]:
+        """The logit columns of the Booleans, and those of the `softmaxes`."""
+        is_boolean = np.repeat(self.is_boolean, np.diff(self.columns))
+        return np.flatnonzero(is_boolean), np.flatnonzero(~is_boolean)
+
+    @cached_property
+    def softmaxes(self) -> Variables:
+        """The variables that are not Booleans."""
+        return Variables(tuple(each for each in self.declarations if each.domain != BOOL))
+
     @property
     def num_logits(self) -> int:
         return int(self.columns[-1])

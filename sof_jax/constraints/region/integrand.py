@@ -11,7 +11,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from sof_jax.constraints.weights import log_normalize
+from sof_jax.constraints.log_space import log_normalize
 
 NODE_BLOCK = 256  # A fixed rule's length is a multiple of this.
 MAX_TERMS_AT_ONCE = 1 << 22

@@ -21,6 +21,7 @@ from sof_jax.constraints.base import Savable
 from sof_jax.constraints.region import panels, sobol
 from sof_jax.constraints.region.integrand import NODE_BLOCK, Integral, Integrand, leading
 from sof_jax.constraints.region.membership import PredicateTest, SignTest
+from sof_jax.constraints.region.survey import survey
 from sof_jax.constraints.tracing import on_any_mesh, precisely_jitted, select_examples
 from sof_jax.constraints.weights import as_float
 from sof_jax.logic.rules import Rules
@@ -87,7 +88,7 @@ class Region(Savable):
             )
         # A fresh function, since `jit` would take one that it has seen to be unchanged.
         test = PredicateTest(jax.device_put(box), functools.partial(predicate))
-        return cls._measured(variables, test, sobol.survey(test, box, box[:0]), None)
+        return cls._measured(variables, test, survey(test, box, box[:0]), None)
 
     @classmethod
     def _measured(
@@ -219,7 +220,7 @@ def compile_region(rules: Rules, time_limit: float) -> Region:
     test = SignTest.from_gates_table(found.gates)
     if isinstance(found, Decomposed):
         return Region._measured(variables, test, found.measures, found.patches)
-    return Region._measured(variables, test, sobol.survey(test, found.box, found.seeds), None)
+    return Region._measured(variables, test, survey(test, found.box, found.seeds), None)
 
 
 def _checked(variables: Variables) -> Variables:

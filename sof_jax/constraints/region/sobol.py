@@ -15,7 +15,6 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from sof_jax.compilers.regions.tables import Measures, moments
 from sof_jax.constraints.region.integrand import (
     Integral,
     Integrand,
@@ -24,12 +23,10 @@ from sof_jax.constraints.region.integrand import (
     sum_in_blocks,
     weighted_sum,
 )
-from sof_jax.constraints.tracing import precisely_jitted, redo_where, select, varying_like
+from sof_jax.constraints.tracing import redo_where, select, varying_like
 
 NUM_NODES = 1 << 14  # For each integral.
 FIT_NODES = 1 << 11
-SURVEY_NODES, SURVEYS = 1 << 17, 8  # For the volume, in independent scramblings.
-SURVEY_PROPOSALS, UNIFORM_PROPOSALS = 16, 4
 MAX_FIT_STEPS = 64
 METROPOLIS_STEPS = 64
 
@@ -58,7 +55,9 @@ def sobol_points(dimension: int, count: int, scrambling: int = 0) -> np.ndarray:
     return engine.random_base2(math.ceil(math.log2(count)))[:count] + 2.0**-31
 
 
-def _noise(dimension: int, rows: int, proposals: int, rank: int, scrambling: int = 0) -> np.ndarray:
+def logistic_noise(
+    dimension: int, rows: int, proposals: int, rank: int, scrambling: int = 0
+) -> np.ndarray:
     """`[rows, proposals, *ones, d]`, with a run of Sobol points for each proposal."""
     uniform = sobol_points(dimension, rows * proposals, scrambling)
     runs = np.log(uniform / (1 - uniform)).reshape(proposals, rows, *[1] * rank, dimension)
@@ -100,7 +99,7 @@ class Space(NamedTuple):
         weights even enough to trust. With no points in the region it shrinks about its seed.
         """
         dimension = seeds.shape[-1]
-        noise = jnp.asarray(_noise(dimension, FIT_NODES, 1, seeds.ndim - 2))
+        noise = jnp.asarray(logistic_noise(dimension, FIT_NODES, 1, seeds.ndim - 2))
         flat = noise.reshape(FIT_NODES, dimension)
 
         def step(state: tuple[int, Array, Proposal]) -> tuple[int, Array, Proposal]:
@@ -234,58 +233,5 @@ class Rule(NamedTuple):
             return -jnp.einsum("fnf...->nf...", self.integrand.energies(x))
 
         rows = max(NUM_NODES >> (len(seeds) - 1).bit_length(), FIT_NODES // 2)
-        noise = _noise(seeds.shape[-1], rows, len(seeds), seeds.ndim - 2)
+        noise = logistic_noise(seeds.shape[-1], rows, len(seeds), seeds.ndim - 2)
         return jax.lax.stop_gradient(self.space.fit(log_target, seeds)), jnp.asarray(noise)
-
-
-@precisely_jitted
-def _draw(test: Test, box: Any, proposals: Proposal, noise: Any) -> tuple[Array, Array]:
-    return Space(box, test).nodes(proposals, noise)
-
-
-@precisely_jitted
-def _grow(test: Test, box: Any, seeds: Any) -> Proposal:
-    return Space(box, test).fit(lambda x: jnp.zeros(x.shape[:-1]), seeds)
-
-
-def survey(test: Test, box: np.ndarray, seeds: np.ndarray) -> Measures:
-    """Measures a region on the host. The error is three standard errors over scramblings."""
-    dimension = box.shape[1]
-
-    def uniform(copies: int) -> Any:
-        return Proposal(np.zeros((copies, dimension)), np.tile(np.eye(dimension), (copies, 1, 1)))  # type: ignore[arg-type]
-
-    def hits(proposals: Proposal, scrambling: int) -> tuple[np.ndarray, np.ndarray]:
-        rows = SURVEY_NODES // len(proposals.shift)
-        noise = _noise(dimension, rows, len(proposals.shift), 0, scrambling)
-        log_weights, x = (np.asarray(each, float) for each in _draw(test, box, proposals, noise))
-        return np.exp(log_weights[log_weights > -np.inf]) / rows, x[log_weights > -np.inf]
-
-    runs = [hits(uniform(1), scrambling) for scrambling in range(SURVEYS)]
-    found = np.concatenate([seeds, *(x for _, x in runs)])
-    if len(found) and len(runs[0][1]) < SURVEY_NODES / 20:
-        fitted = _grow(test, box, _far_apart(found, box, SURVEY_PROPOSALS - UNIFORM_PROPOSALS))
-        both = jax.tree.map(
-            lambda *parts: np.concatenate(parts), uniform(UNIFORM_PROPOSALS), fitted
-        )
-        runs = [hits(both, SURVEYS + scrambling) for scrambling in range(SURVEYS)]
-    weights, nodes = map(np.concatenate, zip(*runs, strict=True))
-    if len(nodes) < NUM_NODES / 16:
-        raise ValueError(
-            f"The region is empty, or fills too little of its box to be measured: {len(nodes)} of "
-            f"{SURVEYS * SURVEY_NODES:,} points lie in it. Tighten the box, or widen the region."
-        )
-    volumes = [each.sum() for each, _ in runs]
-    error = 3 * np.std(volumes, ddof=1) / math.sqrt(SURVEYS) + 1e-6 * np.mean(volumes)
-    rule = nodes[:NUM_NODES], weights[:NUM_NODES]
-    return Measures(np.mean(volumes), error, box, *moments(nodes, weights), *rule)
-
-
-def _far_apart(points: np.ndarray, box: np.ndarray, count: int) -> np.ndarray:
-    """Picks points one by one, each the farthest from those before it."""
-    chosen, gaps = [0], np.full(len(points), np.inf)
-    for _ in range(count - 1):
-        offsets = (points - points[chosen[-1]]) / (box[1] - box[0])
-        gaps = np.minimum(gaps, np.linalg.norm(offsets, axis=1))
-        chosen.append(int(gaps.argmax()))
-    return points[chosen]

@@ -13,6 +13,7 @@ from sof_jax.constraints.base import MAX_LISTED_MODELS, Constraint
 from sof_jax.constraints.compile import compile
 from sof_jax.constraints.sequences.chain import Chain, ways_by_tag
 from sof_jax.constraints.sequences.tagging import Tagging, continuations, roles_of
+from sof_jax.constraints.tracing import on_host
 from sof_jax.logic.rules import Rules
 from sof_jax.logic.variables import Declaration, Domain, Variables, unknown_name
 
@@ -94,18 +95,12 @@ def _as_array(x: Any) -> Any:
     return x if isinstance(x, jax.Array) else np.asarray(x)
 
 
-def _known(x: Any) -> np.ndarray | None:
-    """The values of `x`, if this process can see them now."""
-    hidden = isinstance(x, jax.core.Tracer) or not getattr(x, "is_fully_addressable", True)
-    return None if hidden else np.asarray(x)
-
-
 def _as_mask(name: str, mask: Any, shape: tuple[int, ...], batched: bool = False) -> Any:
     mask = _as_array(mask)
     if (mask.shape[-len(shape) :] if batched else mask.shape) != shape:
         expected = ", ".join(["..."] * batched + list(map(str, shape)))
         raise ValueError(f"`{name}` must be a mask of shape [{expected}], got shape {mask.shape}.")
-    if (batched and mask.dtype == bool) or (values := _known(mask)) is None:
+    if (batched and mask.dtype == bool) or (values := on_host(mask)) is None:
         return mask.astype(bool)
     if not np.isin(values, (0, 1)).all():
         raise ValueError(f"`{name}` must hold only true and false, not scores or indices.")
@@ -118,7 +113,7 @@ def _as_lengths(lengths: Any, length: int, spans_batch: tuple[int, ...]) -> Any:
         raise ValueError(
             f"`lengths` must be integers, such as `mask.sum(-1)`, got {lengths.dtype}."
         )
-    values = _known(lengths)
+    values = on_host(lengths)
     if values is not None and (stray := values[(values < 0) | (values > length)]).size:
         raise ValueError(f"`lengths` must lie between 0 and `length`, {length}; got {stray[0]}.")
     try:

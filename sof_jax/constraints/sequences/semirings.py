@@ -7,8 +7,8 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
+from sof_jax.constraints.log_space import logsumexp
 from sof_jax.constraints.tracing import anywhere
-from sof_jax.constraints.weights import logsumexp
 
 _FLOOR = 1e-36  # Stands for the terms that underflow, so that only an impossible sum is zero.
 _TRUSTED = 1e-25  # A sum above this does not feel the floor.
