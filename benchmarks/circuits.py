@@ -1,5 +1,6 @@
-"""The semantic loss's value and gradient, beside KLay's faster back end on the same circuit."""
+"""The semantic loss's value and gradient, beside KLay's fastest back end on the same circuit."""
 
+import functools
 import itertools
 import statistics
 import time
@@ -17,13 +18,16 @@ from pysdd.sdd import SddManager
 
 import sof_jax as sof
 from benchmarks import formulas
-from benchmarks.timing import best_times, print_table, time_once
+from benchmarks.timing import best_times, print_records, print_table, time_once
 from sof_jax.constraints.circuit import Circuit
 
 _CIRCUITS_DIR = flags.DEFINE_string("circuits_dir", None, "A folder of .sdd files and COUNTS.tsv.")
 _ONLY = flags.DEFINE_list("only", [], "Run just the cases whose names hold one of these.")
 _BATCHES = flags.DEFINE_list("batches", ["1", "128", "1024"], "Batch sizes.")
 _SEED = flags.DEFINE_integer("seed", 0, "Seeds the generated formulas and the logits.")
+_TORCH_COMPILE = flags.DEFINE_bool(
+    "torch_compile", True, "Also run KLay under `torch.compile`, which takes a minute a case."
+)
 
 _LARGE = 100_000  # Past so many edges, KLay takes a large batch in parts, to fit in memory.
 _PART = 128
@@ -79,19 +83,24 @@ def to_klay(circuit: Any) -> klay.Circuit:
 
 def klay_back_ends(circuit: klay.Circuit) -> dict[str, Callable[[Any], tuple[Any, Any]]]:
     """Each takes its own framework's logits, and gives the summed loss and its gradient."""
-    function, module = jax.vmap(circuit.to_jax_function()), circuit.to_torch_module(compile=False)
+    function = jax.vmap(circuit.to_jax_function())
 
     def in_jax(x: jax.Array) -> jax.Array:
         return -function(jax.nn.log_sigmoid(x), jax.nn.log_sigmoid(-x)).sum()
 
-    def in_torch(x: torch.Tensor) -> tuple[Any, Any]:
+    def in_torch(module: Any, x: torch.Tensor) -> tuple[Any, Any]:
         loss = -module(torch.nn.functional.logsigmoid(x), torch.nn.functional.logsigmoid(-x)).sum()
         result = loss.detach(), torch.autograd.grad(loss, x)[0]
         if x.is_cuda:
             torch.cuda.synchronize()
         return result
 
-    return {"jax": jax.jit(jax.value_and_grad(in_jax)), "torch": in_torch}
+    back_ends: dict[str, Any] = {"jax": jax.jit(jax.value_and_grad(in_jax))}
+    back_ends["torch"] = functools.partial(in_torch, circuit.to_torch_module(compile=False))
+    if _TORCH_COMPILE.value:
+        torch.compiler.reset()  # After a few circuits it would stop compiling.
+        back_ends["torch.compile"] = functools.partial(in_torch, circuit.to_torch_module())
+    return back_ends
 
 
 def for_back_end(name: str, logits: np.ndarray) -> Any:
@@ -130,14 +139,14 @@ def measure(case: Case, edges: int, back_ends: dict[str, Any], batch: int) -> di
         np.testing.assert_allclose(run(theirs)[1], native(x)[1][:part], atol=2e-3)
         thunks[name] = lambda run=run, theirs=theirs: run(theirs)  # type: ignore[misc]
     times = best_times(thunks, rounds=2 if edges > _LARGE else 3)
-    ours, faster = times["native"], min(back_ends, key=times.__getitem__)
+    ours, fastest = times["native"], min(times[name] for name in back_ends)
     return {
         "circuit": case.name,
         "edges": f"{edges:,}",
         "batch": batch,
         "ours, ms": 1e3 * ours,
-        "KLay's faster": faster,
-        "speed-up": times[faster] * (batch / part) / ours,
+        **{f"{name}, ms": 1e3 * times[name] * batch / part for name in back_ends},
+        "speed-up": fastest * (batch / part) / ours,
         "vmap / native": times["vmap"] / ours,
         "ours / floor": ours / (times["floor"] * batch / rows.shape[1]),
         "first call, s": first_call,
@@ -155,10 +164,9 @@ def compare_evaluation() -> None:
                 results.append(measure(case, edges, back_ends, batch))
                 yield results[-1]
 
-    measured = rows()
-    if (first := next(measured, None)) is None:
+    print_records(rows())
+    if not results:
         return
-    print_table([*first], ([*row.values()] for row in itertools.chain([first], measured)))
     ratios = {
         batch: [row["speed-up"] for row in results if row["batch"] == batch]
         for batch in map(int, _BATCHES.value)
@@ -169,7 +177,7 @@ def compare_evaluation() -> None:
     )
 
 
-def first_gradient(name: str, size: int, clauses: list[list[int]]) -> list[Any]:
+def first_gradient(name: str, size: int, clauses: list[list[int]]) -> dict[str, Any]:
     """Seconds from clauses to a gradient at batch 128, with no compiled program at hand."""
     logits = np.random.default_rng(_SEED.value).standard_normal((128, size), np.float32)
     text = formulas.from_clauses(size, clauses)
@@ -181,13 +189,12 @@ def first_gradient(name: str, size: int, clauses: list[list[int]]) -> list[Any]:
     _manager, sdd = SddManager.from_cnf_string(f"p cnf {size} {len(clauses)}\n{dimacs}")
     circuit = klay.Circuit()
     circuit.add_sdd(sdd)
-    back_ends = klay_back_ends(circuit)
     compiling = time.perf_counter() - start
-    theirs = [
-        compiling + time_once(lambda name=name, run=run: run(for_back_end(name, logits)))  # type: ignore[misc]
-        for name, run in back_ends.items()
-    ]
-    return [name, ours, *theirs, *(each / ours for each in theirs)]
+    row = {"clauses": name, "ours, s": ours}
+    for back_end, run in klay_back_ends(circuit).items():
+        theirs = compiling + time_once(functools.partial(run, for_back_end(back_end, logits)))
+        row |= {f"PySDD + {back_end}, s": theirs, f"{back_end} / ours": theirs / ours}
+    return row
 
 
 def compare_first_gradient() -> None:
@@ -197,22 +204,14 @@ def compare_first_gradient() -> None:
         "hierarchy of 500": (500, [[-i, p + 1] for i, p in enumerate(parents, 2)]),
         "exactly 1 of 60": (60, [[*range(1, 61)], *map(list, pairs)]),
         "3-CNF of 36": (36, formulas.random_clauses(36, 90, _SEED.value)),
+        "3-CNF of 45": (45, formulas.random_clauses(45, 160, _SEED.value)),
     }
     sof.compile("bool a\na")  # Starts the worker, as the imports did for the peers.
-    print_table(
-        [
-            "clauses",
-            "ours, s",
-            "PySDD + KLay jax, s",
-            "PySDD + KLay torch, s",
-            "vs jax",
-            "vs torch",
-        ],
-        (first_gradient(name, *problem) for name, problem in problems.items()),
-    )
+    print_records(first_gradient(name, *problem) for name, problem in problems.items())
 
 
 def main(_: list[str]) -> None:
+    torch._dynamo.config.automatic_dynamic_shapes = False  # Each batch size gets its own code.
     if jax.default_backend() == "gpu":
         torch.set_default_device("cuda")
     compare_evaluation()

@@ -59,14 +59,17 @@ def compiling() -> Iterator[list[Any]]:
         "8 x 8 independent sets": formulas.independent_sets(8),
         "8 x 8 permutation matrices": formulas.permutations(8),
         "8 queens": QUEENS,
+        "3-CNF of 50, 180 clauses": formulas.from_clauses(50, formulas.random_clauses(50, 180, 0)),
     }
     for name, text in texts.items():
         made: list[Any] = []
         seconds = time_once(lambda: made.append(sof.compile(text)))  # noqa: B023
         yield [name, seconds, f"{made[0].size:,}"]
-    small = [formulas.from_clauses(10, formulas.random_clauses(10, 8, s)) for s in range(1000)]
-    seconds = time_once(lambda: sof.stack(map(sof.compile, small)))
-    yield ["1,000 formulas of 8 clauses, stacked", seconds, ""]
+    for size, count in (10, 8), (20, 60):
+        clauses = (formulas.random_clauses(size, count, seed) for seed in range(1000))
+        small = map(sof.compile, [formulas.from_clauses(size, each) for each in clauses])
+        seconds = time_once(functools.partial(sof.stack, small))
+        yield [f"1,000 formulas of {count} clauses, stacked", seconds, ""]
 
 
 def decoding() -> Iterator[list[Any]]:

@@ -1,10 +1,11 @@
 """Timing and tables, shared by the benchmarks."""
 
+import itertools
 import os
 import subprocess
 import sys
 import time
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 import jax
@@ -49,3 +50,9 @@ def print_table(header: Sequence[str], rows: Iterable[Sequence[Any]]) -> None:
     for row in rows:
         cells = (f"{cell:.3g}" if isinstance(cell, float) else str(cell) for cell in row)
         print(f"| {' | '.join(cells)} |", flush=True)
+
+
+def print_records(records: Iterator[Mapping[str, Any]]) -> None:
+    """`print_table`, with the first record's keys as the header."""
+    if first := next(records, None):
+        print_table([*first], ([*each.values()] for each in itertools.chain([first], records)))

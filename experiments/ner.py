@@ -43,6 +43,7 @@ class Settings(study.Settings):
     name = "ner"
 
     sizes: str = flag("400,1600,6400,25600", "The numbers of labelled sentences.")
+    class_weights: bool = flag(True, "Weigh each class by 1 / (count + 10), as the authors do.")
 
 
 def load(settings: Settings) -> tuple[list[Sentence], list[Sentence]]:
@@ -179,7 +180,7 @@ def main(settings: Settings) -> list[study.Run]:
         )
         tags, pos = np.concatenate([example["labels"] for example in examples]).T
         counts = np.bincount(tags, minlength=len(TAGS)), np.bincount(pos, minlength=len(POS))
-        class_weights = [1 / (count + 10) for count in counts]
+        class_weights = [1 / (settings.class_weights * count + 10) for count in counts]
         recipes = [
             (plain_loss, plain, None),
             (constrained_loss, constrained, None),
@@ -231,6 +232,7 @@ def report(settings: Settings, runs: list[study.Run]) -> None:
         plots.lines(right, sizes, violations, ylabel="violations (0 with CI)", **style)
         for panel in (left, right):
             panel.minorticks_off()
+        plots.share_legend([left, right])
 
 
 if __name__ == "__main__":

@@ -202,6 +202,7 @@ def report(settings: Settings, runs: list[study.Run]) -> None:
                 for name, scenario in SCENARIOS.items()
             }
             plots.lines(panel, percents, curves, ylabel=titles[measure], **style)
+        plots.share_legend(panels)
 
 
 if __name__ == "__main__":

@@ -189,21 +189,25 @@ def every_path(logits, lengths, spans):
     return value, pullback(jnp.ones_like(value))[0], sof.condition(logits, chain).mode()
 
 
-def test_sharding_and_export():
+def test_export():
     case = CASES["bioul"]()
-    inputs = case.logits(), case.lengths, case.spans
-    traced = jax.jit(every_path).trace(*inputs)
+    traced = jax.jit(every_path).trace(case.logits(), case.lengths, case.spans)
     module = traced.lower(lowering_platforms=("tpu", "cuda")).as_text()
     assert not re.search(r"f64>|callback", module)
     assert all("HIGHEST" in dot for dot in re.findall(r"stablehlo\.dot_general.*", module))
 
+
+@pytest.mark.parametrize("style", ["explicit", "automatic", "shard_map"])
+def test_sharding(style):
+    case = CASES["bioul"]()
+    inputs = case.logits(), case.lengths, case.spans
     expected = jax.jit(every_path)(*inputs)
-    mesh = jax.make_mesh((2,), ("data",), (AxisType.Explicit,))
+    kind = AxisType.Auto if style == "automatic" else AxisType.Explicit
+    mesh = jax.make_mesh((2,), ("data",), (kind,))
     mapped = jax.shard_map(every_path, mesh=mesh, in_specs=P("data"), out_specs=P("data"))
     with jax.set_mesh(mesh):
         sharded = jax.device_put(inputs, NamedSharding(mesh, P("data")))
-        actual = jax.jit(every_path)(*sharded)
-        jax.eval_shape(mapped, *sharded)  # Its faults are type errors, which tracing finds.
+        actual = jax.jit(mapped if style == "shard_map" else every_path)(*sharded)
     assert not actual[1].sharding.is_fully_replicated
     chex.assert_trees_all_close(*jax.device_get((actual, expected)), atol=1e-5)
 

@@ -2,7 +2,7 @@
 
 import contextlib
 import os
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import matplotlib
@@ -54,3 +54,12 @@ def lines(panel: Axes, x: Any, curves: Mapping[str, Any], marker: str = "", **st
     if curves:
         panel.legend(handles, list(curves))
     panel.set(**style)
+
+
+def share_legend(panels: Sequence[Axes]) -> None:
+    """Moves the first panel's legend below all the panels, and drops the others'."""
+    legends: list[Any] = [panel.get_legend() for panel in panels]
+    labels = [text.get_text() for text in legends[0].texts]
+    panels[0].figure.legend(legends[0].legend_handles, labels, loc="outside lower center", ncols=3)
+    for legend in legends:
+        legend.remove()

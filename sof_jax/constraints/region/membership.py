@@ -36,8 +36,9 @@ class SignTest:
     def from_gates_table(cls, gates: Gates) -> SignTest:
         return cls(**{**jax.device_put(gates)._asdict(), "depth": gates.depth})
 
-    def __call__(self, points: Array) -> Array:
-        """Arrays here are `[terms, ...]`: a short last axis would not vectorise."""
+    def __call__(self, points: Array, *, surely: bool = False) -> Array:
+        """With `surely`, a point fails if rounding leaves the sign of a polynomial in doubt."""
+        # Arrays here are `[terms, ...]`: a short last axis would not vectorise.
         scaled = jnp.moveaxis((points - self.origin) / self.scale, -1, 0)
 
         def column(vector: Array) -> Array:
@@ -54,7 +55,11 @@ class SignTest:
         for _ in range(self.depth):  # Each round settles the gates one level further up.
             gates = (lows <= counts) & (counts <= highs)
             counts = from_atoms + _times(gates, self.from_gates)
-        return checkpoint_name(gates[0] & jnp.isfinite(values).all(0), INSIDE)
+        is_known = jnp.isfinite(values)
+        if surely:
+            sizes = _times(jnp.abs(monomials), jnp.abs(self.coefficients))
+            is_known &= jnp.abs(values) >= 2 * jnp.finfo(values.dtype).eps * sizes
+        return checkpoint_name(gates[0] & is_known.all(0), INSIDE)
 
 
 @jax.tree_util.register_dataclass
@@ -65,7 +70,8 @@ class PredicateTest:
     box: Array
     predicate: Callable[[Array], Array] = field(metadata={"static": True})
 
-    def __call__(self, points: Array) -> Array:
+    def __call__(self, points: Array, *, surely: bool = False) -> Array:
+        """The predicate defines the region, so its answer is always sure."""
         within = (self.box[..., 0, :] <= points) & (points <= self.box[..., 1, :])
         return within.all(-1) & jnp.vectorize(self.predicate, signature="(d)->()")(points)
 

@@ -194,7 +194,8 @@ class Region(Savable):
     ) -> Array:
         """`[count, *batch, d]`, in proportion to `integrand`; see `panels.Rule.sample`."""
         if self.patches is None:
-            return self.fixed_rule(integrand).sample(key, count)
+            space = sobol.Space(self.box, functools.partial(self.test, surely=True))
+            return self.fixed_rule(integrand)._replace(space=space).sample(key, count)
         return panels.Rule(self.patches, integrand).sample(key, count, along_slice, self._surrounds)
 
     def fixed_rule(self, integrand: Integrand) -> sobol.Rule:
