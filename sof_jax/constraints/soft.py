@@ -38,7 +38,7 @@ def rule_violations(rules: Rules, outputs: Array, logic: str) -> Array:
     variables, outputs = rules.variables, weights.as_float(outputs)
     what = "values" if variables.is_real else "logits"
     variables.check_width(outputs.shape, variables.num_logits, what)
-    rows = jnp.moveaxis(outputs, -1, 0)
+    rows = _as_rows(outputs)
     if variables.is_real:
         plan, apply, top = _HingePlanner.plan(rules), _apply_hinge, np.inf
         inputs: Sequence[Array] = [rows] * 4  # Only the values are read.
@@ -57,13 +57,27 @@ class _HingePlanner(ValuePlanner):
         return row  # NaN spreads by itself.
 
 
+def _as_rows(outputs: Array) -> Array:
+    """The last axis first. On a CPU, a branch that is always taken keeps the transpose apart.
+
+    Nothing that XLA fused with it would vectorise, such as the gradient of the caller's own loss.
+    """
+    move = functools.partial(jnp.moveaxis, source=-1, destination=0)
+    if jax.default_backend() != "cpu":
+        return move(outputs)
+    always = jax.lax.optimization_barrier(True)
+    return jax.lax.cond(always, move, lambda x: jnp.zeros_like(move(x)), outputs)
+
+
 def _probabilities(variables: Variables, logits: Array) -> tuple[Array, Array]:
     """The probability of each logit's value, and its complement. The two add to exactly 1."""
     booleans, others = variables.columns_by_kind
     x = _take(logits, booleans)
     odds = jnp.exp(jnp.where(x > 0, -x, x))  # Of the less likely value, so neither end saturates.
-    rare = odds / (1 + odds)
-    true, false = jnp.where(x > 0, 1 - rare, rare), jnp.where(x > 0, rare, 1 - rare)
+    # That value's chance, negated if it is false. XLA gathers far faster from one array than two.
+    rare = jnp.where(x > 0, -odds, odds) / (1 + odds)
+    is_likely = jnp.signbit(rare)
+    true, false = jnp.where(is_likely, 1 + rare, rare), jnp.where(is_likely, -rare, 1 - rare)
     if not others.size:
         return true, false
     probs = jnp.exp(weights.log_probs_along(variables.softmaxes, _take(logits, others), 0))
