@@ -7,7 +7,7 @@ reads DATA/ewt_propbank, a copy of propbank-release, and DATA/ewt_ud, one of UD_
 
 import dataclasses
 import functools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -15,6 +15,7 @@ import jax
 import numpy as np
 import optax
 from jax import Array
+from jax.tree_util import Partial
 
 import sof_jax as sof
 from experiments import reporting
@@ -47,11 +48,12 @@ class Settings(study.Settings):
 
     percents: str = flag("1,5,10", "The shares of the predicates to train on.")
     repeated_up_to: float = flag(5.0, "Larger shares get one seed.")
-    embedding: int = flag(64, "The width of the embeddings.")
-    units: int = flag(64, "The width of each direction of the LSTM.")
-    learning_rate: float = flag(1e-2, "Adam's first rate. It is half that at step 500.")
-    dual_rate: float = flag(0.5, "The multipliers' learning rate.")
-    effort: float = flag(50.0, "A run on n examples takes effort * sqrt(n) steps.")
+    embedding: int = flag(96, "The width of the embeddings.")
+    dropout: float = flag(0.4, "The share of units dropped.")
+    learning_rate: float = flag(6e-3, "Adam's first rate. It is half that at step 500.")
+    dual_rate: float = flag(0.8, "The multipliers' rate at 1%. At p% it is p times less.")
+    warmup: int = flag(10, "The number of steps before the multipliers move.")
+    effort: float = flag(80.0, "A run on n examples takes effort * sqrt(n) steps.")
 
 
 def load(settings: Settings) -> list[list[Proposition]]:
@@ -94,15 +96,18 @@ def make_chain(tags: Tags, rows: Arrays, with_spans: bool = True) -> Any:
     )
 
 
-def make_loss(model: models.BiLSTM, tags: Tags, logic: str | None) -> training.LossFn:
-    def loss_fn(params: Any, batch: training.Batch, key: Array) -> Any:
+def make_loss(model: models.BiLSTM, tags: Tags, logic: str | None) -> Callable[..., Any]:
+    """The loss takes the share first: a small one is memorised, and needs faster multipliers."""
+
+    def loss_fn(percent: float, params: Any, batch: training.Batch, key: Array) -> Any:
         rows = batch.rows
         logits: Any = model.apply(params, rows["tokens"], rows["lengths"], key)
         losses = optax.softmax_cross_entropy_with_integer_labels(logits, rows["labels"])
         loss = batch.mean((losses * batches.presence(rows)).sum(-1))
         if logic is None:
             return loss, None, {}
-        return loss, batch.mean(sof.violations(make_chain(tags, rows), logits, logic)), {}
+        violations = batch.mean(sof.violations(make_chain(tags, rows), logits, logic))
+        return loss, violations / percent**0.5, {}  # It enters both the dual step and the penalty.
 
     return loss_fn
 
@@ -167,7 +172,10 @@ def main(settings: Settings) -> list[study.Run]:
         for example, each in zip(examples, chosen, strict=True):
             example["labels"] = np.array([tags.index(tag) for tag in gold_tags(each)], np.int32)
         stream = training.bucketed(batches.in_buckets(examples, widths), settings.batch_size, seed)
-        methods = {name: study.Method(loss, optimizer, stream) for name, loss, optimizer in recipes}
+        methods = {
+            name: study.Method(Partial(loss, percent), optimizer, stream)
+            for name, loss, optimizer in recipes
+        }
         return study.Trial(size, methods, batches.in_buckets(to_score, widths))
 
     decoder, scorer = functools.partial(decode, model, tags), functools.partial(score, tags, gold)
