@@ -26,7 +26,9 @@ _ONLY = flags.DEFINE_list("only", [], "Run just the cases whose names hold one o
 _BATCHES = flags.DEFINE_list("batches", ["1", "128", "1024"], "Batch sizes.")
 _SEED = flags.DEFINE_integer("seed", 0, "Seeds the generated formulas and the logits.")
 _TORCH_COMPILE = flags.DEFINE_bool(
-    "torch_compile", False, "Also run KLay under `torch.compile`, which takes a minute or two a row."
+    "torch_compile",
+    False,
+    "Also run KLay under `torch.compile`, which takes a minute or two a row.",
 )
 
 _LARGE = 100_000  # Past so many edges, KLay takes a large batch in parts, to fit in memory.
