@@ -16,6 +16,7 @@ from sof_jax.constraints.log_space import log_normalize
 NODE_BLOCK = 256  # A fixed rule's length is a multiple of this.
 MAX_TERMS_AT_ONCE = 1 << 22
 _TERMS_IN_CACHE = 1 << 17
+_LONGEST_BLOCK = 2048  # Even for one example: under `vmap` it stands for a whole batch.
 INSIDE = "inside"  # Names the results of membership tests, which a gradient keeps: they are small.
 
 
@@ -62,10 +63,11 @@ def total(parts: Integral) -> Integral:
 def sum_in_blocks(
     part: Callable[..., Integral], batch_shape: tuple[int, ...], *rows: Any
 ) -> Integral:
-    """`part(*rows)`, a sum over the rows, taken block by block if it would leave the cache."""
-    if len(rows[0]) * math.prod(batch_shape) <= _TERMS_IN_CACHE:
+    """`part(*rows)`, a sum over the rows, taken in blocks that fit the cache."""
+    most = min(_LONGEST_BLOCK, _TERMS_IN_CACHE // max(math.prod(batch_shape), 1))
+    if len(rows[0]) <= most:
         return part(*rows)
-    size = math.gcd(len(rows[0]), NODE_BLOCK)
+    size = math.gcd(len(rows[0]), _LONGEST_BLOCK if most == _LONGEST_BLOCK else NODE_BLOCK)
     blocks = [each.reshape(-1, size, *each.shape[1:]) for each in rows]
     policy = jax.checkpoint_policies.save_only_these_names(INSIDE)
     return total(jax.lax.map(jax.checkpoint(lambda block: part(*block), policy=policy), blocks))
