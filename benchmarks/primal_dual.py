@@ -2,7 +2,7 @@
 
 import time
 from collections.abc import Callable
-from typing import Any
+from typing import Any, Literal
 
 import jax
 import numpy as np
@@ -31,18 +31,20 @@ class Problem:
         self.model = models.MLP((HIDDEN,), labels)
         self.params = jax.jit(self.model.init)(jax.random.key(0), self.x)
 
-    def stepper(self, learn_multipliers: bool = True) -> Callable[[], Any]:
-        """One jitted step for each call. Without multipliers, the rules have fixed weights."""
+    def stepper(self, weighting: Literal["learned", "fixed", "none"]) -> Callable[[], Any]:
+        """One jitted step for each call, with the rules weighted in this way."""
         optimizer = optax.adam(1e-3)
-        if learn_multipliers:
+        if weighting == "learned":
             optimizer = sof.primal_dual(optimizer, len(self.rules), optax.sgd(DUAL_RATE))
 
         def loss_fn(params: Any, batch: Any, key: Any) -> tuple[Any, Any, dict]:
             x, y, weights = batch
             logits: Any = self.model.apply(params, x)
             loss = optax.sigmoid_binary_cross_entropy(logits, y).mean()
+            if weighting == "none":
+                return loss, None, {}
             h = sof.violations(self.rules, logits).mean(0)
-            return loss if learn_multipliers else loss + weights @ h, h, {}
+            return loss if weighting == "learned" else loss + weights @ h, h, {}
 
         step = jax.jit(training.make_step(loss_fn, optimizer), donate_argnums=0)
         state = jax.tree.map(jax.numpy.copy, training.init(self.params, optimizer))
@@ -102,11 +104,12 @@ def implications(labels: int, pairs: np.ndarray) -> str:
 
 def beside_cooper(*case: int) -> list[Any]:
     problem = Problem(*case)
-    steppers = {"ours": problem.stepper(), "cooper": problem.cooper_stepper()}
+    steppers = {"ours": problem.stepper("learned"), "cooper": problem.cooper_stepper()}
     losses = [[float(advance()) for _ in range(10)] for advance in steppers.values()]
     np.testing.assert_allclose(losses[0], losses[1], rtol=1e-3)
-    ours, theirs = best_times(steppers, seconds=0.15).values()
-    return [*case, round(1 / ours), round(1 / theirs), theirs / ours]
+    steppers["no rules"] = problem.stepper("none")
+    ours, theirs, floor = best_times(steppers, rounds=6, seconds=0.15).values()
+    return [*case, round(1 / ours), round(1 / theirs), theirs / ours, theirs / floor]
 
 
 def overhead(*case: int, repeats: int = 100) -> list[Any]:
@@ -120,8 +123,8 @@ def overhead(*case: int, repeats: int = 100) -> list[Any]:
     updates = jax.jit(lambda h: jax.lax.scan(update, dual.init(()), h))
     violations = jax.device_put(np.ones((repeats, len(problem.rules)), np.float32))
     thunks = {
-        "fixed": problem.stepper(learn_multipliers=False),
-        "learned": problem.stepper(),
+        "fixed": problem.stepper("fixed"),
+        "learned": problem.stepper("learned"),
         "alone": lambda: updates(violations),
     }
     fixed, learned, alone = (1e6 * each for each in best_times(thunks, rounds=10).values())
@@ -145,7 +148,7 @@ def scale(num_rules: int, labels: int = 2000, batch_size: int = 32) -> list[Any]
 def main(_: list[str]) -> None:
     sizes = ["Labels", "Rules", "Batch"]
     if "cooper" in _PARTS.value:
-        header = [*sizes, "Steps a second", "Cooper's", "Ratio"]
+        header = [*sizes, "Steps a second", "Cooper's", "Ratio", "Ratio if rules cost nothing"]
         print_table(header, (beside_cooper(*case) for case in CASES))
     if "overhead" in _PARTS.value:
         header = [*sizes, "Fixed weights (µs)", "Multipliers (µs)", "Update alone (µs)", "Share"]
