@@ -9,6 +9,7 @@ from collections import defaultdict
 from collections.abc import Iterator
 from typing import TypeVar
 
+from sof_jax.collector import collector_paused
 from sof_jax.compilers.nnf import FALSE, FIRST_SLOT, TRUE, Nnf, NnfBuilder
 from sof_jax.logic import source
 from sof_jax.logic.dimacs import Names, as_booleans
@@ -19,6 +20,7 @@ T = TypeVar("T")
 _NUM_PROBES = 512
 
 
+@collector_paused()
 def read_nnf(path: source.FilePath, variables: Names) -> Nnf:
     """The circuit in a file, whose format is known by its first line.
 

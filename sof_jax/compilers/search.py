@@ -5,6 +5,7 @@ from __future__ import annotations
 import functools
 from typing import NamedTuple
 
+from sof_jax.collector import collector_paused
 from sof_jax.compilers import nnf, race, sat, vtree
 from sof_jax.compilers.branching import compile_by_branching
 from sof_jax.compilers.diagram import Diagram, Problem
@@ -31,6 +32,7 @@ class _Result(NamedTuple):
     circuit: nnf.Nnf
 
 
+@collector_paused()
 def smallest_circuit(rules: Rules) -> nnf.Nnf:
     formulas = conjuncts(each for rule in rules.rules for each in rule.instances)
     if not formulas:

@@ -13,6 +13,7 @@ import numpy as np
 from jax import Array
 from jax.typing import ArrayLike
 
+from sof_jax.collector import collector_paused
 from sof_jax.compilers import counting, schedule
 from sof_jax.compilers.nnf import Nnf
 from sof_jax.constraints import kernel
@@ -45,6 +46,7 @@ class Circuit(Constraint):
     exact_marginals = True
 
     @classmethod
+    @collector_paused()
     def from_nnf(cls, nnf: Nnf) -> Circuit:
         """Schedules a satisfiable circuit for the default device."""
         log_count, marginals = counting.uniform_moments(nnf)
@@ -60,6 +62,7 @@ class Circuit(Constraint):
         return cls(nnf.variables, *_to_device(circuit))
 
     @classmethod
+    @collector_paused()
     def stack(cls, circuits: Sequence[Circuit]) -> Circuit:
         """Single circuits over the same variables, along a new batch axis."""
         circuits = jax.tree.map(np.asarray, list(circuits))
@@ -96,6 +99,7 @@ class Circuit(Constraint):
         """The number of edges of a single circuit, on the host."""
         return sum(len(gate.inputs) for _, gate in self.to_nnf().live_gates())
 
+    @collector_paused()
     def to_nnf(self, example: tuple[int, ...] = ()) -> Nnf:
         """The logical circuit, on the host; for a stack, that of one example."""
         return schedule.recover(jax.tree.map(lambda t: np.asarray(t)[example], self.tables))
@@ -132,6 +136,7 @@ class Circuit(Constraint):
         found = jnp.broadcast_to(found, root.shape) & (root > -jnp.inf)
         return or_no_value(found, slots.choose(self.variables, scores))
 
+    @collector_paused()
     def count_models(self, allowed: np.ndarray) -> np.ndarray:
         nnfs = np.empty(self.batch_shape, object)
         for example in np.ndindex(self.batch_shape):

@@ -3,6 +3,7 @@
 import re
 from collections.abc import Iterable
 
+from sof_jax.collector import collector_paused
 from sof_jax.logic import algebra, limits
 from sof_jax.logic.formula import Formula, Is, Not
 from sof_jax.logic.rules import Rule, Rules
@@ -33,6 +34,7 @@ def as_booleans(variables: Names) -> Variables:
     return Variables.booleans(variables)
 
 
+@collector_paused()
 def parse_dimacs(text: str, names: Names | None) -> Rules:
     """One rule for each clause. Variable 1 is the first of `names`, or `x[0]`."""
     lines = numbered_words(text)

@@ -9,6 +9,7 @@ from collections.abc import Collection, Iterator, Sequence
 from fractions import Fraction
 from typing import Any
 
+from sof_jax.collector import collector_paused
 from sof_jax.logic import algebra, limits, syntax
 from sof_jax.logic import formula as f
 from sof_jax.logic.formula import Formula, Term
@@ -39,6 +40,7 @@ Names = tuple[str, ...]
 _SLICES = ("range", "everything")
 
 
+@collector_paused()
 def ground(text: str, declarations: Sequence[Declaration] = ()) -> Rules:
     """The rules of `text`, over `declarations` and then its own."""
     limits.check(len(text), limits.MAX_FILE_BYTES, "characters")

@@ -15,6 +15,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from sof_jax.collector import collector_paused
 from sof_jax.logic.formula import And, Compare, Constant, Count, Formula, Iff, Is, Not, Or
 from sof_jax.logic.rules import Rules
 from sof_jax.logic.variables import unknown_name
@@ -151,6 +152,7 @@ class Planner(abc.ABC):
             "eliminates it; use that region's `contains` and objectives."
         )
 
+    @collector_paused()
     def _plan(self) -> Plan:
         outputs = [
             self.combine("sum", [self.violation(instance) for instance in rule.instances])
