@@ -96,6 +96,16 @@ def test_a_large_hierarchy_matches_dynamic_programming(mean):
     assert best @ logits == pytest.approx(gains[0])
 
 
+def test_rows_that_suit_different_solvers_share_a_batch():
+    rules = sof.parse("bool a[900], b[900]\nforall i in 0..899: a[i] -> b[i]")
+    shifts = np.repeat([[3, -3], [-2, 2], [3, -3]], [5, 6, 1], axis=0)  # Far from valid, or near.
+    logits = np.random.default_rng(0).normal(size=(12, 2, 900)) + shifts[..., None]
+    choices = np.array([[0, 0], [0, 1], [1, 1]])
+    expected = choices[(choices @ logits).argmax(1)].swapaxes(1, 2)
+    best = sof.decode(rules, logits.reshape(12, -1))
+    np.testing.assert_array_equal(best, expected.reshape(12, -1))
+
+
 def test_a_noisy_sudoku_is_mended(circuits_dir):
     rules = sof.read(circuits_dir / "sudoku_9.cnf")
     solved = np.eye(9)[[(3 * r + r // 3 + c) % 9 for r in range(9) for c in range(9)]].ravel()

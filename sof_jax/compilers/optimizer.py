@@ -36,6 +36,7 @@ class Optimizer:
         self._rules = rules
         self._starts = np.cumsum(rules.variables.sizes) - rules.variables.sizes
         self._search = None
+        self._rows_without_search = 0  # Since it last succeeded.
         with contextlib.suppress(OverBudget):
             self._search = Encoding(rules, CoreSearch(rules.domains, _MAX_ARITHMETIC_STEPS))
 
@@ -48,9 +49,13 @@ class Optimizer:
         return np.full(len(self._starts), NO_VALUE)
 
     def _best_values(self, regrets: np.ndarray) -> np.ndarray | None:
-        if self._search:
+        """Rows tend to be alike, so a search that keeps failing is tried at doubling gaps."""
+        if self._search and self._rows_without_search.bit_count() <= 1:
             with contextlib.suppress(OverBudget):
-                return self._search.best_values(regrets)
+                found = self._search.best_values(regrets)
+                self._rows_without_search = 0
+                return found
+        self._rows_without_search += 1
         return self._program.best_values(regrets)
 
     @functools.cached_property
