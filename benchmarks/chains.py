@@ -54,7 +54,7 @@ def against_the_plain_scan(allowed: np.ndarray) -> Iterator[list[Any]]:
 
 
 def growth(allowed: np.ndarray) -> Iterator[list[Any]]:
-    inputs = {length: normal(BATCH, length, TAGS) for length in (LENGTH, 10 * LENGTH)}
+    inputs = {length: normal(BATCH, length, TAGS) for length in (LENGTH, 10 * LENGTH, 20 * LENGTH)}
     functions = {
         length: compiled(functools.partial(sof.semantic_loss, sof.transitions(allowed, length)), x)
         for length, x in inputs.items()
