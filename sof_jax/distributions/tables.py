@@ -152,7 +152,7 @@ class Weighted(Table):
         weights: `[..., rows]`, at least 0; they are normalised here.
 
     Example:
-        >>> Weighted(["a", "b"], [[0, 1], [1, 0]], [3, 1]).marginals()
+        >>> Weighted(["a", "b"], [[0, 1], [1, 0]], [3, 1]).marginals().round(3)
         Array([0.25, 0.75], dtype=float32)
     """
 
