@@ -1,5 +1,6 @@
 """A run resumes to the result that it would have had, and no other run's work is ever lost."""
 
+import functools
 import json
 import random
 import shutil
@@ -8,6 +9,7 @@ import time
 from pathlib import Path
 
 import chex
+import jax
 import jax.numpy as jnp
 import numpy as np
 import optax
@@ -73,6 +75,29 @@ def test_a_version_1_checkpoint_resumes(stopped):
     np.testing.assert_allclose(
         marked.history["score"], [*whole.history["score"][:4], *[-9] * 4], atol=1e-5
     )
+
+
+def test_a_checkpoint_resumes_with_a_circuit_from_a_later_compiler(tmp_path):
+    folder = problem.copy_sample(tmp_path, "checkpoint_v1_with_circuit")
+    with pytest.raises(ValueError, match="first steps' loss"):
+        problem.fit_logits(sof.compile(problem.CLAUSES + "\nx[0]"), checkpoint_dir=folder)
+    circuit = sof.compile(problem.CLAUSES)
+    resumed = problem.fit_logits(circuit, checkpoint_dir=folder, evaluate=lambda _: {"score": 2.0})
+    assert resumed.history["score"].tolist() == [1, 2]
+    np.testing.assert_allclose(resumed.params, problem.fit_logits(circuit).params, atol=1e-6)
+
+
+def test_a_circuit_is_known_by_its_models_and_not_by_its_schedule(tmp_path, monkeypatch):
+    fit = functools.partial(problem.fit_logits, checkpoint_dir=tmp_path)
+    text = "bool x[30]\nat_most(9, x)"
+    for_cpu = sof.compile(text)
+    monkeypatch.setattr("jax.default_backend", lambda: "gpu")
+    for_gpu = sof.compile(text)
+    monkeypatch.undo()
+    assert jax.tree.structure(for_cpu) != jax.tree.structure(for_gpu)
+    chex.assert_trees_all_equal(fit(for_cpu), fit(for_gpu))
+    with pytest.raises(ValueError, match="loss's compiled constraints"):
+        fit(sof.compile(text.replace("9", "10")))
 
 
 def test_sigkill_at_a_random_moment_and_during_a_save(tmp_path):

@@ -49,9 +49,23 @@ def fit(batch_size=13, loss_fn=loss_fn, optimizer=OPTIMIZER, data=DATA, params=P
     return training.fit(loss_fn, params, optimizer, stream, **defaults | options)
 
 
-def copy_sample(parent):
-    """A folder with `fit`'s checkpoint at step 20, as format version 1 wrote it."""
-    return shutil.copytree(Path(__file__).parent / "samples" / "checkpoint_v1", parent / "run")
+CLAUSES = "bool x[6]\nforall i in 0..3: x[i] or not x[i + 1] or x[i + 2]"
+
+
+def fit_logits(circuit, **options):
+    """A run whose loss takes a compiled constraint as an argument."""
+    loss = jax.tree_util.Partial(semantic_loss, circuit)
+    logits = np.ones(circuit.variables.num_logits, "f")
+    return training.fit(loss, logits, optax.sgd(0.5), steps=10, report_every=5, **options)
+
+
+def semantic_loss(circuit, logits, batch, key):
+    return sof.semantic_loss(circuit, logits), None, {}
+
+
+def copy_sample(parent, name="checkpoint_v1"):
+    """A folder with a checkpoint from halfway through a run, as format version 1 wrote it."""
+    return shutil.copytree(Path(__file__).parent / "samples" / name, parent / "run")
 
 
 @contextlib.contextmanager

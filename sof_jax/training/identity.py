@@ -9,11 +9,15 @@ import numpy as np
 import optax
 
 from sof_jax import lagrangian
+from sof_jax.constraints.circuit import Circuit
+from sof_jax.constraints.region import Region
 from sof_jax.training import dispatch
 from sof_jax.training.batches import Stream
 from sof_jax.training.step import LossFn, State, has_multipliers
 
 TRIAL_STEPS = 4
+_ARGUMENTS = "the checksum of the loss's arguments"
+_CONSTRAINTS = "the checksum of the loss's compiled constraints"
 
 
 class Identity(NamedTuple):
@@ -27,10 +31,14 @@ class Identity(NamedTuple):
     def differences(self, other: "Identity") -> list[str]:
         """What is different in `other`, in words."""
         tolerance = 1e-4 if self.hardware == other.hardware else 5e-2
+        # A checkpoint that lacks the second checksum has the compiler's tables in its first.
+        is_migrating = _CONSTRAINTS in other.settings.keys() - self.settings.keys()
+        skipped = (_ARGUMENTS, _CONSTRAINTS) if is_migrating else ()
         return [
             f"{name} was {self.settings.get(name)!r} and is now {other.settings.get(name)!r}"
             for name in self.settings | other.settings
             if _as_json(self.settings.get(name)) != _as_json(other.settings.get(name))
+            and name not in skipped
         ] or [
             f"{name} was {self.trial[name]:.6g} and is now {other.trial[name]:.6g}"
             for name in self.trial
@@ -53,11 +61,14 @@ def identify(
     before, after = dispatch.to_host((state, after))
     change = jax.tree.map(np.subtract, after.params, before.params)
     multipliers = lagrangian.multipliers(after.opt_state) if has_multipliers(after) else 0
+    arguments = jax.tree.leaves(loss_fn, is_leaf=_is_compiled)
     checksums = {
         "the data's checksum": (stream, [stream(step) for step in steps]),
-        "the checksum of the loss's arguments": loss_fn,
+        _ARGUMENTS: [each for each in arguments if not _is_compiled(each)],
         "the checksum of the state's shapes": jax.tree.map(np.shape, jax.tree.leaves(before)),
     }
+    if meanings := [_meaning(each) for each in arguments if _is_compiled(each)]:
+        checksums[_CONSTRAINTS] = meanings
     trial = {
         "the first steps' loss": float(means["loss"]),
         "the size of their violations": _norm(means.get("violations")),
@@ -70,6 +81,18 @@ def identify(
         trial,
         f"{mesh.size} x {mesh.devices[0].device_kind}",
     )
+
+
+def _is_compiled(node: Any) -> bool:
+    return isinstance(node, Circuit | Region)
+
+
+def _meaning(compiled: Circuit | Region) -> Any:
+    """What the rules decide. The other arrays vary with the compiler and the device."""
+    if isinstance(compiled, Region):
+        return compiled.test
+    rounded = (np.asarray(each, np.float32).round(6) for each in compiled.uniform_moments())
+    return [each + 0 for each in rounded]  # A negative zero has other bits.
 
 
 def _norm(tree: Any) -> float:
