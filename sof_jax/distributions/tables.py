@@ -152,8 +152,9 @@ class Weighted(Table):
         weights: `[..., rows]`, at least 0; they are normalised here.
 
     Example:
-        >>> Weighted(["a", "b"], [[0, 1], [1, 0]], [3, 1]).marginals().round(3)
-        Array([0.25, 0.75], dtype=float32)
+        >>> a, b = Weighted(["a", "b"], [[0, 1], [1, 0]], [3, 1]).marginals()
+        >>> print(f"{a:.4f} {b:.4f}")
+        0.2500 0.7500
     """
 
     def __init__(self, variables: Any, assignments: ArrayLike, weights: ArrayLike) -> None:
