@@ -155,6 +155,16 @@ def test_limits(save, monkeypatch, module, limit, value):
         values(save(text()))
 
 
+def test_cells_are_counted_before_any_is_held_and_blank_rows_are_free(save, monkeypatch):
+    path = save(respelled(("red", "dark\nred")) + ", ,,\n\n" * 9)
+    monkeypatch.setattr(table, "MAX_CELLS", 16)
+    assert read_table(path, VARIABLES.names).cells.shape == (4, 4)
+    monkeypatch.setattr(table, "MAX_CELLS", 15)
+    monkeypatch.delattr(table, "_collect")
+    with pytest.raises(ValueError, match="limit of 15 cells"):
+        read_table(path, VARIABLES.names)
+
+
 def test_a_file_name_is_no_pattern(save):
     save("other", "a1.csv.gz")
     np.testing.assert_array_equal(values(save(text(), "a[1]'*.csv.gz"))[1], LABELS)

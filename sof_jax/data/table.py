@@ -2,6 +2,7 @@
 
 import csv
 import dataclasses
+import functools
 import itertools
 import os
 import re
@@ -28,6 +29,7 @@ HEADER_LINES = 30
 TEXT = np.dtypes.StringDType()
 _CELLS_PER_FETCH = 200_000
 _DIALECT = """quote = '"', escape = '"', comment = '', header = false, null_padding = true"""
+_COUNT_ROWS = r"count(*) FILTER (regexp_matches(concat(*COLUMNS(*)), '\S'))"
 _RAGGED_CURE = "Look for a missing cell, a separator outside quotes, or a quote left open."
 _FORMULA = re.compile(r"[\t\r]|\s*[=+\-@\uff1d\uff0b\uff0d\uff20]")
 _SIGNED_NUMBER = re.compile(r"\s*[+-][\d.,]+([eE][+-]?\d+)?\s*")
@@ -97,6 +99,7 @@ def read_table(path: str | os.PathLike[str], known: Sequence[str]) -> Table:
         tempfile.TemporaryDirectory() as folder,
         duckdb.connect(config={**settings, "temp_directory": folder}) as database,
     ):
+        database.execute("SET enable_progress_bar = false")
         # DuckDB reads a copy, as it would take the user's file name for a pattern or a URL.
         copy = Path(folder, "table.csv")
         try:
@@ -106,7 +109,11 @@ def read_table(path: str | os.PathLike[str], known: Sequence[str]) -> Table:
                 body.writelines(["\n"] * end + lines[end:])
                 shutil.copyfileobj(file, body)
             width = 1 + max(column for column, name in enumerate(names) if name)
-            cells = _collect(_read_rows(database, copy, len(names) + 1, separator), width, path)
+            select = functools.partial(_select, database, copy, len(names) + 1, separator)
+            may_be_large = copy.stat().st_size > MAX_CELLS  # A cell takes at least a byte.
+            if may_be_large and select(_COUNT_ROWS).fetchall()[0][0] * width > MAX_CELLS:
+                raise ValueError(f"{path} is past the limit of {MAX_CELLS:,} cells; split it.")
+            cells = _collect(_blocks(select("*"), len(names)), width, path)
         except UnicodeDecodeError:
             raise ValueError(f"{path} is not UTF-8 text; save it as 'CSV UTF-8'.") from None
         except duckdb.Error as error:
@@ -180,16 +187,20 @@ def _find_header(
     return header
 
 
-def _read_rows(
-    database: duckdb.DuckDBPyConnection, body: Path, width: int, separator: str
-) -> Iterator[list[tuple[str | None, ...]]]:
-    """Blocks of the rows that are not blank. `None` fills a row up to `width` cells."""
+def _select(
+    database: duckdb.DuckDBPyConnection, body: Path, width: int, separator: str, what: str
+) -> duckdb.DuckDBPyConnection:
+    """A query of the rows. `None` fills each up to `width` cells."""
     columns = {f"c{column}": "VARCHAR" for column in range(width)}
-    result = database.execute(
-        f"""FROM read_csv(?, columns = ?, delim = ?, nullstr = ?,
+    return database.execute(
+        f"""SELECT {what} FROM read_csv(?, columns = ?, delim = ?, nullstr = ?,
             auto_detect = false, parallel = false, {_DIALECT})""",
         [str(body), columns, separator, "\r"],  # No cell is a "\r", so an empty one stays text.
     )
+
+
+def _blocks(result: duckdb.DuckDBPyConnection, width: int) -> Iterator[list[Any]]:
+    """The rows that are not blank."""
     while rows := result.fetchmany(1 + _CELLS_PER_FETCH // width):
         yield [row for row in rows if "".join(filter(None, row)).strip()]
 
@@ -206,8 +217,6 @@ def _collect(blocks: Iterable[list[Any]], width: int, path: Path) -> np.ndarray:
                     f"{path}, data row {count} (which starts {row[0][:30]!r}) has {length} cells, "
                     f"and the header has {width}. {_RAGGED_CURE}"
                 )
-        if count * width > MAX_CELLS:
-            raise ValueError(f"{path} is past the limit of {MAX_CELLS:,} cells; split it.")
         arrays.append(np.array([row[:width] for row in rows], TEXT).T)
     if not arrays:
         raise ValueError(f"{path} has no rows below its header.")
