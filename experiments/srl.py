@@ -47,7 +47,7 @@ class Settings(study.Settings):
     name = "srl"
 
     percents: str = flag("1,5,10", "The shares of the predicates to train on.")
-    repeated_up_to: float = flag(5.0, "Larger shares get one seed.")
+    repeated_up_to: float = flag(10.0, "Larger shares get one seed.")
     embedding: int = flag(96, "The width of the embeddings.")
     dropout: float = flag(0.4, "The share of units dropped.")
     learning_rate: float = flag(6e-3, "Adam's first rate. It is half that at step 500.")
