@@ -87,8 +87,17 @@ def test_a_checkpoint_resumes_with_a_circuit_from_a_later_compiler(tmp_path):
     np.testing.assert_allclose(resumed.params, problem.fit_logits(circuit).params, atol=1e-6)
 
 
-def test_a_circuit_is_known_by_its_models_and_not_by_its_schedule(tmp_path, monkeypatch):
-    fit = functools.partial(problem.fit_logits, checkpoint_dir=tmp_path)
+def fit_on_rows(circuit, **options):
+    def loss_fn(logits, batch, key):
+        return batch.mean(sof.semantic_loss(batch.rows, logits)), None, {}
+
+    stream = training.shuffled(sof.stack([circuit] * 3), 2)
+    return training.fit(loss_fn, np.ones(30, "f"), optax.sgd(0.5), stream, steps=2, **options)
+
+
+@pytest.mark.parametrize("run", [problem.fit_logits, fit_on_rows])
+def test_a_circuit_is_known_by_its_models_and_not_by_its_schedule(tmp_path, monkeypatch, run):
+    fit = functools.partial(run, checkpoint_dir=tmp_path)
     text = "bool x[30]\nat_most(9, x)"
     for_cpu = sof.compile(text)
     monkeypatch.setattr("jax.default_backend", lambda: "gpu")
@@ -96,7 +105,7 @@ def test_a_circuit_is_known_by_its_models_and_not_by_its_schedule(tmp_path, monk
     monkeypatch.undo()
     assert jax.tree.structure(for_cpu) != jax.tree.structure(for_gpu)
     chex.assert_trees_all_equal(fit(for_cpu), fit(for_gpu))
-    with pytest.raises(ValueError, match="loss's compiled constraints"):
+    with pytest.raises(ValueError, match="for compiled constraints was"):
         fit(sof.compile(text.replace("9", "10")))
 
 

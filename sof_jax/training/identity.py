@@ -16,8 +16,7 @@ from sof_jax.training.batches import Stream
 from sof_jax.training.step import LossFn, State, has_multipliers
 
 TRIAL_STEPS = 4
-_ARGUMENTS = "the checksum of the loss's arguments"
-_CONSTRAINTS = "the checksum of the loss's compiled constraints"
+_OF_COMPILED = ", for compiled constraints"
 
 
 class Identity(NamedTuple):
@@ -31,9 +30,10 @@ class Identity(NamedTuple):
     def differences(self, other: "Identity") -> list[str]:
         """What is different in `other`, in words."""
         tolerance = 1e-4 if self.hardware == other.hardware else 5e-2
-        # A checkpoint that lacks the second checksum has the compiler's tables in its first.
-        is_migrating = _CONSTRAINTS in other.settings.keys() - self.settings.keys()
-        skipped = (_ARGUMENTS, _CONSTRAINTS) if is_migrating else ()
+        # A checkpoint with no checksum for compiled constraints has their tables in the plain one.
+        added = other.settings.keys() - self.settings.keys()
+        added = {name for name in added if name.endswith(_OF_COMPILED)}
+        skipped = added | {name.removesuffix(_OF_COMPILED) for name in added}
         return [
             f"{name} was {self.settings.get(name)!r} and is now {other.settings.get(name)!r}"
             for name in self.settings | other.settings
@@ -61,14 +61,17 @@ def identify(
     before, after = dispatch.to_host((state, after))
     change = jax.tree.map(np.subtract, after.params, before.params)
     multipliers = lagrangian.multipliers(after.opt_state) if has_multipliers(after) else 0
-    arguments = jax.tree.leaves(loss_fn, is_leaf=_is_compiled)
-    checksums = {
+    trees = {
         "the data's checksum": (stream, [stream(step) for step in steps]),
-        _ARGUMENTS: [each for each in arguments if not _is_compiled(each)],
+        "the checksum of the loss's arguments": loss_fn,
         "the checksum of the state's shapes": jax.tree.map(np.shape, jax.tree.leaves(before)),
     }
-    if meanings := [_meaning(each) for each in arguments if _is_compiled(each)]:
-        checksums[_CONSTRAINTS] = meanings
+    checksums = {}
+    for name, tree in trees.items():
+        leaves = jax.tree.leaves(tree, is_leaf=_is_compiled)
+        checksums[name] = _checksum([each for each in leaves if not _is_compiled(each)])
+        if meanings := [_meaning(each) for each in leaves if _is_compiled(each)]:
+            checksums[name + _OF_COMPILED] = _checksum(meanings)
     trial = {
         "the first steps' loss": float(means["loss"]),
         "the size of their violations": _norm(means.get("violations")),
@@ -76,8 +79,7 @@ def identify(
         "the size of their multipliers": _norm(multipliers),
     }
     return Identity(
-        json.loads(_as_json(settings))
-        | {name: _checksum(tree) for name, tree in checksums.items()},
+        json.loads(_as_json(settings)) | checksums,
         trial,
         f"{mesh.size} x {mesh.devices[0].device_kind}",
     )
