@@ -47,7 +47,8 @@ def bucketed(buckets: Sequence[Any], size: int, seed: int = 0) -> Stream:
     if size < 1:
         raise ValueError(f"A batch needs at least one row, got a size of {size}.")
     buckets = jax.tree.map(np.asarray, list(buckets))
-    counts = [_count_rows(jax.tree.leaves(bucket)) for bucket in buckets]
+    flattened = [jax.tree.flatten(bucket) for bucket in buckets]
+    counts = [_count_rows(leaves) for leaves, _ in flattened]
     steps_per_epoch = sum(-(-count // size) for count in counts)
     if not steps_per_epoch:
         raise ValueError("The data has no rows to make batches from.")
@@ -65,10 +66,11 @@ def bucketed(buckets: Sequence[Any], size: int, seed: int = 0) -> Stream:
             random.shuffle(planned)
         return planned
 
-    def stream(data: Sequence[Any], step: int) -> Batch:
+    def stream(_: Sequence[Any], step: int) -> Batch:
         epoch, place = divmod(step, steps_per_epoch)
         bucket, indices, weights = plan(epoch)[place]
-        return Batch(jax.tree.map(lambda leaf: leaf.take(indices, 0), data[bucket]), weights)
+        leaves, tree = flattened[bucket]
+        return Batch(jax.tree.unflatten(tree, [leaf.take(indices, 0) for leaf in leaves]), weights)
 
     # As a pytree, the stream shows its data to the checksum that identifies a run.
     return Partial(stream, buckets)
